@@ -39,17 +39,12 @@ def _checked(rank, function, args):
 
 def _problems_once_idle(rank):
     """A complaint ends the wait early, since after a MISMATCH the device is never idle."""
-    idle = ThreadPoolExecutor(1).submit(_synchronize, rank)
+    idle = ThreadPoolExecutor(1).submit(fakecuda.synchronize, rank)
     while not wait([idle], timeout=0.05).done:
         if problems := fakecuda.problems():
             return problems
     idle.result()
     return fakecuda.problems()
-
-
-def _synchronize(rank):
-    torch.cuda.set_device(rank)
-    torch.cuda.synchronize()
 
 
 def start(rank, on=True, device_set="before init", backend="nccl", **init_keywords):

@@ -45,6 +45,12 @@ def contexts():
     return sorted(int(name.removeprefix(prefix)) for name in counts() if name.startswith(prefix))
 
 
+def synchronize(device):
+    """Make it this thread's device, and wait for it. Unlike torch 2.1, this releases the GIL."""
+    if error := _process.cudaSetDevice(device) or _process.cudaDeviceSynchronize():
+        raise RuntimeError(f"CUDA error {error} in a wait for device {device}")
+
+
 def _ask(name):
     if not IS_LOADED:
         raise RuntimeError("this process is not on the mock: start it with python tests/fakecuda")

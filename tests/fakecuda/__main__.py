@@ -4,9 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-sys.path[0] = str(Path(__file__).resolve().parent.parent)
-
-from fakecuda import build
+import build  # This folder's: Python puts it first on sys.path.
 
 
 def environment(folder):
