@@ -14,16 +14,19 @@ NUMPY := $(if $(filter 2.1.% 2.2.%,$(TORCH)),'numpy<2')
 # Where writing bytecode is turned off, every rank would compile its modules again.
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo test test-slow lint stacks benchmark clean
+# The stacks that make test-nccl runs: the oldest, the newest, and one whose meshes are split.
+NCCL_STACKS ?= 2.16 2.10 2.1
+
+.PHONY: demo test test-slow test-nccl lint stacks benchmark clean
 
 demo: $(VENV)/ready
 	@$(BIN)/python examples/demo.py
 
 test: $(VENV)/ready
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'not slow' $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'not slow and not nccl' $(ARGS)
 
 test-slow: $(VENV)/ready
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'slow and not nccl' $(ARGS)
 
 lint: $(VENV)/ready
 	$(BIN)/python -m pip install --quiet 'ruff>=0.14' 'mypy>=1.18'
@@ -34,7 +37,14 @@ lint: $(VENV)/ready
 # The longest first, for make -j2.
 stacks: $(addprefix stack-,2.16 2.9 2.1 2.8 2.6 2.10 2.13)
 
-stack-2.6: NOX += --force-python '$(NEW_PYTHON)'
+# torch's real ProcessGroupNCCL, over the mock of CUDA and NCCL in tests/fakecuda.
+test-nccl: $(addprefix nccl-,$(NCCL_STACKS))
+
+nccl-%: .tools/ready
+	$(NOX) --session 'tests(v$(subst .,_,$*))' --install-only
+	$(NOX) --session 'nccl(v$(subst .,_,$*))' -- -rf $(ARGS)
+
+stack-2.6 nccl-2.6: NOX += --force-python '$(NEW_PYTHON)'
 stack-%: .tools/ready
 	$(NOX) --session 'tests(v$(subst .,_,$*))' -- -rf $(ARGS)
 

@@ -1,6 +1,7 @@
 """The tests on every supported stack: ``make stacks``, or ``make stack-2.8`` for one."""
 
 import os
+from pathlib import Path
 
 import nox
 
@@ -52,13 +53,26 @@ BRIEF = {
 
 
 # nox would read an id of 2.10 as the number 2.1, and run both.
+IDS = [f"v{stack.replace('.', '_')}" for stack in STACKS]
+
+
 @nox.session(venv_backend="uv", reuse_venv=True)
-@nox.parametrize("stack", list(STACKS), ids=[f"v{stack.replace('.', '_')}" for stack in STACKS])
+@nox.parametrize("stack", list(STACKS), ids=IDS)
 def tests(session: nox.Session, stack: str) -> None:
     session.install("--quiet", *STACKS[stack], "--editable", ".[test]")
     brief = f"not extended and ({EVERYWHERE} or {BRIEF[stack]})"
     chosen = brief if os.environ.get("BRIEF") == "1" else ""
-    session.run("pytest", "-q", "-m", "not stack_independent", "-k", chosen, *session.posargs)
+    marks = "not stack_independent and not nccl"
+    session.run("pytest", "-q", "-m", marks, "-k", chosen, *session.posargs)
+
+
+@nox.session(venv_backend="none", default=False)
+@nox.parametrize("stack", list(STACKS), ids=IDS)
+def nccl(session: nox.Session, stack: str) -> None:
+    """The tests on the mock of CUDA and NCCL, in the environment that `tests` has made."""
+    (python,) = Path(".nox").glob(f"tests*-v{stack.replace('.', '_')}/bin/python")
+    command = ["tests/fakecuda", "-m", "pytest", "-q", "-m", "nccl", *session.posargs]
+    session.run(str(python), *command, external=True)
 
 
 @nox.session(venv_backend="uv", reuse_venv=True, default=False)

@@ -27,7 +27,7 @@ def methods(device):
     else:
         import on_device
 
-        on_device.start(0, "nccl healthy", on=False)
+        on_device.start(0, "rccl healthy", on=False)
     switch, a, b = Switch(), torch.ones(8, device=device), torch.ones(8, device=device)
     calls = {
         "all_reduce": lambda: dist.all_reduce(a),

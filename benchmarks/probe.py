@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 SIZES, RUNS = (2, 4, 8), 3
-VENDORS = {"nccl healthy": "nccl", "xccl 2.10": "xccl", "unlisted": "an unlisted one"}
+VENDORS = {"rccl healthy": "RCCL", "xccl 2.10": "xccl", "unlisted": "an unlisted one"}
 
 
 def first_collective(rank, vendor):

@@ -15,7 +15,8 @@ The catalogue decides where there was no probe, and adds what a small probe cann
 
 An entry with no version affects every release that was looked at. A range with no "below" has no
 known fix, so every later release counts as affected, and so does a version that cannot be read.
-*Reproduced* means on a CPU, with the real software.
+*Reproduced* means on a CPU, with the real software. The *mock* runs torch's real
+`ProcessGroupNCCL` on a CPU, [with no GPU](support.md#nccl-on-a-mock).
 """
 
 

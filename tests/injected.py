@@ -29,7 +29,7 @@ def start(rank, device="cpu", every=1, **keywords):
         standins.register("faulty", behave, extra=vendors.COALESCED)
         ranks.init("faulty")
     else:
-        on_device.start(rank, vendors.Vendor("nccl", behave, "2.16.0", (2, 32, 3)), **keywords)
+        on_device.start(rank, vendors.Vendor("nccl", behave, "2.16.0"), **keywords)
 
 
 def arm(fault, when=lambda call: call.dtype not in (torch.int32, torch.uint8)):

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import reduce
 
+import rounding
 import torch
 import torch.distributed as dist
 from ranks import premul
@@ -112,6 +113,12 @@ def raw_bytes(tensor):
         tensor = tensor.view(torch.uint8)
     dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
     return dense.view(-1).view(torch.uint8).tolist() if dense.numel() else []
+
+
+class Reduced(list):
+    """A reduction's exact values. ``columns`` has what the ranks held for each."""
+
+    columns = ()
 
 
 class Run:
@@ -283,8 +290,10 @@ class Run:
 
     def reduced(self, index, length_key=None):
         parts = [self.part(rank, index, length_key) for rank in self.ranks]
-        columns = zip(*(values for _, values in parts), strict=True)
-        return parts[0][0], [self.combine(column) for column in columns]
+        columns = list(zip(*(values for _, values in parts), strict=True))
+        values = Reduced(map(self.combine, columns))
+        values.columns = columns
+        return parts[0][0], values
 
     def combine(self, column):
         op, name = self.case.op, self.case.dtype
@@ -366,16 +375,32 @@ class Run:
 
     def holds(self, tensor, values):
         got, wanted = raw_bytes(tensor), self.encoded(values)
-        if got == wanted or self.case.op is None or self.case.dtype not in (*FLOATS, *COMPLEX):
+        is_rounded = isinstance(values, Reduced) and self.case.dtype in (*FLOATS, *COMPLEX)
+        if got == wanted or not is_rounded:
             return got == wanted
         exact = torch.complex128 if self.case.dtype in COMPLEX else torch.float64
         got, wanted = (
-            torch.tensor(side, dtype=torch.uint8).view(self.dtype).to(exact)
+            torch.tensor(side, dtype=torch.uint8).view(self.dtype).to(exact).tolist()
             for side in (got, wanted)
         )
-        # One byte leaves no room: those are rounded once. The rest may round at each step.
+        elements = zip(got, wanted, values, values.columns, strict=True)
+        return all(self.is_close(*element) for element in elements)
+
+    def is_close(self, got, wanted, exact, column):
+        """``wanted`` is the ``exact`` value, rounded once."""
+        op, terms = self.case.op, column
+        if op == "AVG":
+            terms = [value / self.size for value in column]
+        elif op == "PREMUL_SUM":
+            terms = [value * self.factor(rank) for rank, value in enumerate(column)]
+        if rounding.is_exact(op, terms, self.dtype):
+            return got == wanted
+        # One byte leaves no room: a fallback rounds those once. The rest may round at each step.
         slack = 0 if self.dtype.itemsize == 1 else 2 * torch.finfo(self.dtype).eps
-        return torch.allclose(got, wanted, rtol=slack, atol=0)
+        if abs(got - wanted) <= slack * abs(wanted):
+            return True
+        is_nccl = "nccl" in dist.get_backend(self.group) and str(self.device).startswith("cuda")
+        return is_nccl and abs(got - exact) <= rounding.nccls_error(op, terms, self.dtype)
 
 
 def random_cases(seed, count):

@@ -20,7 +20,7 @@ import distcompat
 pytestmark = on_device.any_accelerator
 
 AVG = dist.ReduceOp.AVG
-VENDORS = ["xccl 2.10"] if on_device.REAL_DEVICE else ["nccl healthy", "xccl 2.10", "unlisted"]
+VENDORS = ["xccl 2.10"] if on_device.REAL_DEVICE else ["rccl healthy", "xccl 2.10", "unlisted"]
 
 
 def on_it(values, dtype=torch.float32):

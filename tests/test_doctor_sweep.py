@@ -118,14 +118,14 @@ def test_a_wrong_value_is_a_warning_only_if_distcompat_repairs_it_by_itself():
     assert [one.severity for one in found(report, "faulty-everywhere")] == ["info"]
 
 
-def register_nccl():
-    VENDORS["nccl healthy"].register_on_the_accelerator()
+def register_rccl():
+    VENDORS["rccl healthy"].register_on_the_accelerator()
 
 
 @pytest.mark.parametrize("backend", [pytest.param("sim:nccl", marks=on_device.simulated)])
 def test_on_an_accelerator_every_result_is_waited_for_before_it_is_judged(backend):
     build.library()
-    report, _ = examine(2, backend, Stage.SWEEP, prepare=register_nccl, max_size=64, repeats=2)
+    report, _ = examine(2, backend, Stage.SWEEP, prepare=register_rccl, max_size=64, repeats=2)
     assert report.sweep.device == "sim"
     assert {(row.calls, row.wrong_calls) for row in report.sweep.rows} == {(2, 0)}
 

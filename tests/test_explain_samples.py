@@ -68,6 +68,8 @@ MESSAGES = {
     "neuron-peer-ended": f"{NEURON}CCOM WARN RX, connection closed by remote peer",
     "xla-mixed-layouts": "HloModule has a mix of layout constrained and unconstrained AllReduce",
     "xla-collectives-under-spmd": "RET_CHECK failure (x.cc:1) hlo->operand_count() == split_count",
+    "distcompat-member-absent": "MissingRanksError: Some member did not take part in distcompat's "
+    "probe of nccl. A group's first collective waits for every member, even if it is async.",
     "distcompat-wrong-result": "WrongResultError: distcompat found a wrong result",
     "distcompat-no-fallback": "UnsupportedError: gloo on cpu cannot do all_reduce. The probe's "
     "verdict: refused (Cannot use ReduceOp.PREMUL_SUM with Gloo).",

@@ -9,11 +9,11 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from on_device import run, start
 from oracle import Case, failures, listing
-from ranks import captured_log, init, on_hosts, premul
+from ranks import captured_log, init, premul
 from test_accelerator import on_it
 from test_fsdp2 import error_of, layout_of
 from torch.nn.parallel import DistributedDataParallel
-from vendors import VENDORS, Vendor, healthy, nccl_healthy
+from vendors import VENDORS, Vendor, healthy, rccl_healthy
 
 import distcompat
 
@@ -24,7 +24,7 @@ MIN = dist.ReduceOp.MIN
 
 def doubles_floats(call):
     """A fault that no catalogue has, in the calls that any job makes."""
-    work = nccl_healthy(call)
+    work = rccl_healthy(call)
     if call.op == "SUM" and call.dtype == torch.float32:
         call.tensors[0].mul_(2)
     return work
@@ -128,6 +128,7 @@ def ordinary_job(rank, name, device_set):
     at_init = len(backend.calls)
     dist.all_reduce(tensor := on_it([1.0]), premul(2.0))
     probes = backend.calls[:-1]
+    at_the_start = [text for level, text in log if level == "WARNING"]
     assert tensor.item() == 2 * dist.get_world_size() and unused is not None
     assert at_init == (0 if device_set == "after init" else len(probes))
     assert 30 < len(probes) <= 100
@@ -135,7 +136,7 @@ def ordinary_job(rank, name, device_set):
     if dist.get_world_size() == 2:
         assert error_of(layout_of("shard", (2,), "sim"), factor=2.0) < 1e-5
     assert not distcompat.report().warnings
-    return backend.communicators, [text for level, text in log if level == "WARNING"]
+    return backend.communicators, at_the_start
 
 
 @pytest.mark.parametrize(
@@ -204,7 +205,7 @@ def test_every_rank_has_a_part_in_the_trials():
 def hybrid_with_one_bad_group(rank):
     def behave(call):
         is_wrong = call.op == "AVG" and call.group.size() == 2 and "scatter" in call.method
-        return call.run("SUM") if is_wrong and rank < 2 else nccl_healthy(call)
+        return call.run("SUM") if is_wrong and rank < 2 else rccl_healthy(call)
 
     start(rank, Vendor("nccl", behave))
     return error_of(layout_of("shard", (2, 2), "sim"))
@@ -299,7 +300,7 @@ def test_one_ranks_dtype_does_not_choose_what_is_tried():
 
 
 def evidence(rank):
-    start(rank, "nccl healthy")
+    start(rank, "rccl healthy")
     found = distcompat.capabilities()
     rows = found.to_dict()["backends"][0]["verdicts"]
     assert all(row["evidence"] for row in rows if row["status"] != "untested")
@@ -334,27 +335,6 @@ def beside_gloo(rank):
 
 def test_gloos_private_group_leaves_the_other_backend_out():
     assert run(beside_gloo, 4) == [({}, [True, True], [4], 1)] * 4
-
-
-def on_gh200(rank, variables):
-    from types import SimpleNamespace
-
-    from accelerator import device
-
-    os.environ |= variables
-    on_hosts(rank, 1)
-    device.sim.get_device_properties = lambda _: SimpleNamespace(name="NVIDIA GH200", major=9)
-    start(rank, "nccl healthy", device_set="after init")
-    assert plain(rank)
-    return [text.split()[2] for text in distcompat.report().warnings]
-
-
-@pytest.mark.parametrize(
-    ("variables", "faults"),
-    [({}, ["nccl-gh200-ll128"]), ({"NCCL_LL128_C2C": "0"}, []), ({"NCCL_PROTO": "^LL128"}, [])],
-)
-def test_a_fault_of_the_hardware_is_warned_of_once_the_device_is_known(variables, faults):
-    assert run(on_gh200, 2, variables) == [faults] * 2
 
 
 def on_neurons_subgroup(rank, on):

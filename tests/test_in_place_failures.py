@@ -117,7 +117,7 @@ def test_after_an_error_on_one_rank_all_follow_the_catalogues_plan(where):
 
 
 def on_a_store_of_rank_0s(rank, size):
-    VENDORS["nccl healthy"].register_on_the_accelerator()
+    VENDORS["rccl healthy"].register_on_the_accelerator()
     on_device.set_device(rank)
     launcher = launchers_store()
     if rank == 0:
@@ -141,11 +141,12 @@ def outlives_the_store(rank):
         return launcher.set("gone", "")
     launcher.wait(["gone"])
     dist.all_reduce(tensor := on_it([1.0]), group=group)
-    return tensor.item(), any("the store has gone" in text for _, text in log)
+    verdict = distcompat.capabilities(group).verdict("all_reduce")
+    return tensor.item(), verdict.evidence, tuple(text for level, text in log if level == "WARNING")
 
 
-def test_a_connected_subgroup_needs_no_store_for_its_first_collective():
-    assert run(outlives_the_store, 3)[1:] == [(2, True), (2, False)]
+def test_a_connected_subgroup_needs_no_store_for_its_probe():
+    assert run(outlives_the_store, 3)[1:] == [(2, "tried", ())] * 2
 
 
 def a_thread_for_each_group(rank):
@@ -167,5 +168,5 @@ def a_thread_for_each_group(rank):
     return [tensor.item() for tensor in tensors]
 
 
-def test_a_probe_that_waits_leaves_the_store_to_the_other_threads():
+def test_two_threads_may_probe_two_groups_in_any_order():
     assert run(a_thread_for_each_group, 2) == [[2, 4]] * 2

@@ -289,7 +289,7 @@ def test_an_import_hook_without_find_spec_does_no_harm():
 def device_0(rank):
     from accelerator import backend
 
-    VENDORS["nccl healthy"].register_on_the_accelerator()
+    VENDORS["rccl healthy"].register_on_the_accelerator()
     os.environ["LOCAL_RANK"] = "5"
     return str(distcompat.init(device=0)), bool(backend.calls)
 

@@ -214,7 +214,7 @@ def stock_program(rank, vendor, mode, seed):
 
 @pytest.mark.parametrize(
     "vendor",
-    ["", *(pytest.param(name, marks=on_device.simulated) for name in ("nccl healthy", "unlisted"))],
+    ["", *(pytest.param(name, marks=on_device.simulated) for name in ("rccl healthy", "unlisted"))],
 )
 def test_random_programs_give_stocks_results_on_groups_made_in_every_way(vendor):
     off, first, later = (

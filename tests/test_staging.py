@@ -169,7 +169,7 @@ def test_a_premul_factor_is_staged_too(backend):
 def with_no_device(rank, is_started):
     from accelerator import device
 
-    on_device.VENDORS["nccl healthy"].register_on_the_accelerator()
+    on_device.VENDORS["rccl healthy"].register_on_the_accelerator()
     ranks.init("nccl")
     device.state.is_initialized = is_started  # Then every rank is on device 0.
     if rank or not is_started:
@@ -231,7 +231,7 @@ def with_ddp(rank, backend, has_streams):
 
 
 @pytest.mark.parametrize(
-    ("backend", "has_streams"), [("gloo", True), ("gloo", False), ("nccl healthy", True)]
+    ("backend", "has_streams"), [("gloo", True), ("gloo", False), ("rccl healthy", True)]
 )
 def test_ddp_trains_for_many_steps(backend, has_streams):
     wanted = pytest.approx(train(Model(), "cpu", [0, 1], 20), abs=1e-5)

@@ -33,7 +33,7 @@ AVG = dist.ReduceOp.AVG
 def careless(rank):
     from accelerator import device
 
-    start(rank, "nccl healthy", on=False)
+    start(rank, "rccl healthy", on=False)
     tensor, side, found = on_it([1.0]), torch.sim.Stream(), []
     work = dist.all_reduce(tensor, async_op=True)
     tensor.add_(1)
@@ -54,7 +54,7 @@ def test_the_checker_reports_a_race_and_an_early_free_and_nothing_else():
 
 
 def leaves_a_race(rank):
-    start(rank, "nccl healthy", on=False)
+    start(rank, "rccl healthy", on=False)
     dist.all_reduce(tensor := on_it([1.0]), async_op=True)
     tensor.add_(1)
 

@@ -51,15 +51,17 @@ def job(layout, way):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
+    ways = [("FSDP", "stock"), (TRIED[-1], "verified")]
+    ways += [(name, way) for name in TRIED for way in ("flag", "by hand")]
+    return train(tmp_path_factory.mktemp("titan"), ways)
+
+
+def train(folder, ways):
     """By the job's name: each rank's exit code and output."""
     if VERSION not in FLAGS:
         pytest.skip("needs torchtitan 0.2 to 0.4")
-    titan.write_assets(folder := tmp_path_factory.mktemp("titan"))
-    jobs = [
-        job("FSDP", "stock"),
-        job(TRIED[-1], "verified"),
-        *(job(name, way) for name in TRIED for way in ("flag", "by hand")),
-    ]
+    titan.write_assets(folder)
+    jobs = [job(*way) for way in ways]
     env = titan.variables(folder)
     deadline = (len(jobs) + 1) * titan.DEADLINE
     ((code, output),) = run_script([titan.__file__, json.dumps(jobs)], 1, deadline, env, cwd=folder)

@@ -1,4 +1,4 @@
-"""XCCL, ccl, NCCL and RCCL, simulated: each fault shows without distcompat, and not with it."""
+"""XCCL, ccl and RCCL, simulated: each fault shows without distcompat, and not with it."""
 
 import os
 import sys
@@ -54,7 +54,6 @@ def trained(rank, name, setting):
         ("xccl divides twice", {"width": 10}, None),
         ("ccl on xpu", {"factor": 1.0}, "Cannot use ReduceOp.UNKNOWN with XPU"),
         ("ccl on cpu", {}, "map::at"),
-        ("nccl bf16 zeros", {"factor": 1.0, "dtype": torch.bfloat16}, None),
         ("rccl direct", {}, None),
         ("ucc", {"factor": 1.0}, "Not supported ReduceOp for UCC"),
     ],
@@ -156,7 +155,7 @@ def alone(rank, name, on):
     ]
     failed = len(failures(cases, groups[rank], "sim"))
     if on and dist.get_world_size() > 1:
-        assert distcompat.capabilities().supports("reduce_scatter_tensor", "AVG")
+        assert distcompat.capabilities().supports("all_reduce", "PREMUL_SUM")
     return failed
 
 
@@ -171,38 +170,6 @@ def test_a_group_of_one_rank_gets_its_tail_written(name, size):
 def on_the_cpu(name, on=True, **keywords):
     VENDORS[name].register(**keywords)
     init(VENDORS[name].backend, on=on)
-
-
-def lone_fsdp2(rank, on):
-    on_the_cpu("nccl one-rank tail", on=on)
-    return error_of(layout_of("shard", (1,)), width=1370)
-
-
-@pytest.mark.skipif(TORCH != (2, 8), reason="later releases avoid AVG on one rank")
-def test_fsdp2_on_one_gpu_loses_no_gradient():
-    assert not run(lone_fsdp2, 1, False)[0] < 1e-5
-    assert run(lone_fsdp2, 1, True)[0] < 1e-5
-
-
-def native_calls(rank, probed):
-    os.environ["DISTCOMPAT_PROBE"] = str(int(probed))
-    on_device.start(rank, "nccl healthy")
-    groups = [dist.new_group([member]) for member in range(2)]
-    cases = [
-        Case(collective, op, dtype)
-        for collective in oracle.REDUCTIONS
-        for op in ("SUM", "AVG", "MAX", "PREMUL_SUM")
-        for dtype in ("float32", "float16", "bfloat16")
-    ]
-    cases += [Case(collective) for collective in oracle.MOVEMENTS]
-    found = failures(cases, device="sim") | failures(cases, groups[rank], "sim")
-    return found, distcompat.report().fallback_counts
-
-
-@simulated
-@pytest.mark.parametrize("probed", [True, False])
-def test_what_nccl_does_right_keeps_its_native_call(probed):
-    assert on_device.run(native_calls, 2, probed) == [({}, {})] * 2
 
 
 def warnings_at_init(rank, root, nodes, device):

@@ -54,7 +54,7 @@ def test_every_collective_op_dtype_and_layout_on_gloo():
 @on_device.simulated[0]
 @on_device.simulated[1]
 @pytest.mark.parametrize(
-    ("vendor", "keywords"), [("nccl healthy", {}), ("unlisted", {"wait_blocks_host": True})]
+    ("vendor", "keywords"), [("rccl healthy", {}), ("unlisted", {"wait_blocks_host": True})]
 )
 def test_and_on_the_accelerator_with_no_race(vendor, keywords):
     assert min(on_device.run(random_collectives, 2, vendor, keywords, env=EVERY)) > 40
@@ -227,7 +227,7 @@ def test_async_calls_stay_async_and_a_ranks_private_facts_do_not_matter():
 def capturing(rank):
     from accelerator import backend
 
-    on_device.start(rank, "nccl healthy")
+    on_device.start(rank, "rccl healthy")
     tensor = torch.ones(4, device="sim")
     for _ in range(32):
         dist.all_reduce(tensor, dist.ReduceOp.MAX)

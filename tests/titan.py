@@ -1,9 +1,10 @@
-"""torchtitan's own entry point, with what it needs to run on a CPU.
+"""torchtitan's own entry point, with what it needs to run on a CPU, or on the mock of CUDA.
 
 The one argument is a JSON list of jobs. Importing torchtitan takes longer than training does, so it
 is done once, and each rank is forked from there.
 """
 
+import contextlib
 import importlib
 import importlib.metadata
 import json
@@ -16,8 +17,10 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import fakecuda
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 DEADLINE = 120
 
@@ -59,12 +62,12 @@ def masked_attention(q, k, v, *, block_mask, scale, enable_gqa, **_):
     """Flex attention has no backward on a CPU."""
     from torch.nn.attention.flex_attention import create_mask
 
-    mask = create_mask(block_mask.mask_mod, q.shape[0], 1, q.shape[2], k.shape[2], "cpu")
+    mask = create_mask(block_mask.mask_mod, q.shape[0], 1, q.shape[2], k.shape[2], q.device)
     attend = torch.nn.functional.scaled_dot_product_attention
     return attend(q, k, v, mask, scale=scale, enable_gqa=enable_gqa), SimpleNamespace(lse=None)
 
 
-def pretend_the_cpu_is_an_accelerator(version):
+def pretend_the_cpu_is_an_accelerator():
     torch._utils._get_available_device_type = lambda: "cpu"
     vars(torch.cpu).update(
         get_device_name=lambda device=None: "cpu",
@@ -75,6 +78,22 @@ def pretend_the_cpu_is_an_accelerator(version):
     )
     barrier = dist.barrier
     dist.barrier = lambda *args, device_ids=None, **kwargs: barrier(*args, **kwargs)
+
+
+def avoid_fused_kernels():
+    """The mock runs the CPU's kernels, which lack these."""
+
+    def rms_norm(x, shape, weight=None, eps=None):
+        scaled = x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + (eps or 1e-6))
+        return scaled.to(x.dtype) * weight
+
+    importlib.import_module("torch._dynamo")  # It reads the real sdpa_kernel on import.
+    torch.nn.functional.rms_norm = rms_norm
+    torch.nn.attention.sdpa_kernel = lambda *backends, **order: contextlib.nullcontext()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def adapt_to(version):
     if not hasattr(dist, "set_timeout"):
         dist.set_timeout = dist.distributed_c10d._set_pg_timeout
     if version != "0.2":
@@ -97,6 +116,12 @@ def force_sum_by_hand():
     FSDPModule.set_gradient_divide_factor = and_force_sum
 
 
+def print_counts(*_):
+    """Say what the mock has counted up to this optimizer step."""
+    counts = fakecuda.counts()
+    print(f"NCCL calls: {fakecuda.nccl_calls(counts)}, syncs: {fakecuda.host_syncs(counts)}")
+
+
 def train(job, rank):
     signal.alarm(job.get("deadline", DEADLINE))
     with open(f"{job['name']}.{rank}.log", "w") as log:
@@ -110,13 +135,20 @@ def train(job, rank):
         from torchtitan.config import ConfigManager
 
         ConfigManager.parse_args.__defaults__ = (sys.argv[1:],)  # It read them on import.
+    if fakecuda.IS_LOADED:
+        register_optimizer_step_post_hook(print_counts)
     runpy.run_module("torchtitan.train", run_name="__main__")
     if "DISTCOMPAT_VERIFY" in job["env"]:
         print(importlib.import_module("distcompat").report(), flush=True)
 
 
 def main(jobs):
-    pretend_the_cpu_is_an_accelerator(importlib.metadata.version("torchtitan")[:3])
+    if fakecuda.IS_LOADED:
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Starting CUDA would break the forks.
+        avoid_fused_kernels()
+    else:
+        pretend_the_cpu_is_an_accelerator()
+    adapt_to(importlib.metadata.version("torchtitan")[:3])
     for name in ("torchtitan.train", "torchtitan.models.llama3"):
         importlib.import_module(name)
     del sys.modules["torchtitan.train"]

@@ -122,23 +122,15 @@ def ccl_on_cpu(call):
     return call.run()
 
 
-def nccl_healthy(call):
+def rccl_healthy(call):
+    """AMD's RCCL runs under the name "nccl", with its messages. NCCL itself runs on `fakecuda`."""
     refuse_like_torch(call, "NCCL")
     return healthy(call)
 
 
-def nccl_bf16_zeros(call):
-    if call.op == "PREMUL_SUM" and call.dtype == torch.bfloat16:
-        refuse_like_torch(call, "NCCL")
-        # NCCL reads the low half of a float32 as the factor.
-        halves = torch.tensor([float(call.factor)]).view(torch.bfloat16)
-        return scaled_sum(call, halves[0].item())
-    return nccl_healthy(call)
-
-
-def nccl_one_rank_tail(call):
+def one_rank_tail(call):
     if call.group.size() > 1 or call.op not in ("AVG", "PREMUL_SUM"):
-        return nccl_healthy(call)
+        return rccl_healthy(call)
     refuse_like_torch(call, "NCCL")
     if not call.dtype.is_floating_point:
         return healthy(call)
@@ -157,7 +149,7 @@ def rccl_direct_reduce_scatter(call):
     if is_direct and call.op in ("AVG", "PREMUL_SUM"):
         refuse_like_torch(call, "NCCL")
         return call.run("SUM")
-    return nccl_healthy(call)
+    return rccl_healthy(call)
 
 
 def ucc(call):
@@ -197,8 +189,7 @@ class Vendor:
     backend: str
     behave: object
     torch: str = "2.10.0a0+git449b176"
-    nccl: tuple = (2, 27, 5)
-    hip: str | None = None
+    rccl: tuple = (2, 28, 3)
 
     def register(self, **keywords):
         """On the CPU, over gloo."""
@@ -213,8 +204,8 @@ class Vendor:
 
     def _pretend(self):
         torch.__version__ = type(torch.__version__)(self.torch)
-        torch.version.hip = self.hip
-        torch.cuda.nccl.version = lambda: self.nccl
+        torch.version.hip = "7.12" if self.backend == "nccl" else None
+        torch.cuda.nccl.version = lambda: self.rccl
         vars(dist).pop("ProcessGroupNCCL", None)
 
 
@@ -227,14 +218,13 @@ VENDORS = {
     "xccl integer min": Vendor("xccl", xccl_integer_min),
     "ccl on xpu": Vendor("ccl", ccl_on_xpu),
     "ccl on cpu": Vendor("ccl", ccl_on_cpu),
-    "nccl bf16 zeros": Vendor("nccl", nccl_bf16_zeros),
-    "nccl one-rank tail": Vendor("nccl", nccl_one_rank_tail),
-    "nccl healthy": Vendor("nccl", nccl_healthy, "2.16.0", nccl=(2, 32, 3)),
-    "rccl direct": Vendor("nccl", rccl_direct_reduce_scatter, nccl=(2, 28, 3), hip="7.12"),
+    "rccl one-rank tail": Vendor("nccl", one_rank_tail),
+    "rccl healthy": Vendor("nccl", rccl_healthy, "2.16.0"),
+    "rccl direct": Vendor("nccl", rccl_direct_reduce_scatter),
     "unlisted": Vendor("unlisted", xccl_2_10),
     "ucc": Vendor("ucc", ucc),
     **{
-        f"{name} one-rank tail": Vendor(name, nccl_one_rank_tail)
+        f"{name} one-rank tail": Vendor(name, one_rank_tail)
         for name in ("unlisted", "ncclx", "hccl")
     },
 }

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -74,3 +75,18 @@ def stream_module(device_type: str) -> Any:
     """``torch.cuda`` or its like. None where there are no streams, as on a CPU or MPS."""
     module = None if device_type == "cpu" else vars(torch).get(device_type)
     return module if hasattr(module, "stream") else None
+
+
+@contextlib.contextmanager
+def on_stream(stream: Any, device: torch.device) -> Iterator[None]:
+    """Make a stream of ``device`` the current one, on any thread.
+
+    A thread starts on device 0. Leaving ``torch.cuda.stream`` there would set that device's stream
+    again, which opens a context of some 500 MB on a GPU that belongs to another rank.
+    """
+    module = stream_module(device.type)
+    with contextlib.ExitStack() as contexts:
+        if hasattr(module, "device"):
+            contexts.enter_context(module.device(device))
+        contexts.enter_context(module.stream(stream))
+        yield

@@ -10,16 +10,23 @@ from distcompat.faults.fault import Condition
 
 
 def conditions(device: torch.device | None) -> list[Condition]:
-    """Those that hold here. The members of a group take the union of theirs."""
-    properties = _properties(device)
-    name, found = str(getattr(properties, "name", "")), []
-    if getattr(properties, "major", 0) < 9:
+    """Return those that hold here. The members of a group take the union of theirs."""
+    found = [condition for condition, holds in by_name(device).items() if holds]
+    if getattr(_properties(device), "major", 0) < 9:
         found.append(Condition.BELOW_SM90)
-    if "GH200" in name and _may_use_ll128():
-        found.append(Condition.GH200_LL128)
-    if "B60" in name and os.environ.get("CCL_ALLREDUCE", "").lower() != "ring":
-        found.append(Condition.ARC_B60)
     return found
+
+
+def by_name(device: torch.device | None) -> dict[Condition, bool]:
+    """Judge the conditions that name a product. Empty if the device does not give its name."""
+    name = str(getattr(_properties(device), "name", ""))
+    if not name:
+        return {}
+    uses_ring = os.environ.get("CCL_ALLREDUCE", "").lower() == "ring"
+    return {
+        Condition.GH200_LL128: "GH200" in name and _may_use_ll128(),
+        Condition.ARC_B60: "B60" in name and not uses_ring,
+    }
 
 
 def _properties(device: torch.device | None) -> Any:

@@ -49,6 +49,10 @@ class GroupInfo:
         return len(self.members)
 
     @property
+    def backend_names(self) -> str:
+        return ",".join(dict.fromkeys(self.backends.values()))
+
+    @property
     def is_traced(self) -> bool:
         return any(traits_of(backend).is_traced for backend in self.backends.values())
 
@@ -136,12 +140,12 @@ def default_store(timeout: timedelta) -> tuple[Any, int, int]:
     return _c10d.PrefixStore("default_pg", shared), rank, size
 
 
-def prefixed_store(prefix: str, group: Group) -> Any:
-    return _c10d.PrefixStore(prefix, store(group))
+def prefixed(prefix: str, inner: Any) -> Any:
+    return _c10d.PrefixStore(prefix, inner)
 
 
-def has_store_in_process(group: Group) -> bool:
-    inner = store(group)
+def is_in_process(inner: Any) -> bool:
+    """Whether this store can only be shared by threads."""
     while isinstance(inner, _c10d.PrefixStore):
         inner = inner.underlying_store
     return isinstance(inner, getattr(dist, "HashStore", ()))
@@ -258,9 +262,10 @@ def create_private_group(
     if len(entries) < len(info.backends):
         backend = backend_string.join(entries)
     keywords = {"group_name": name, "timeout": timedelta(seconds=timeout)}
+    shared = store(default_group())
     with _no_splitting():
         group, _ = _c10d._new_process_group_helper(
-            len(ranks), ranks.index(info.rank), global_ranks, backend, store(like), **keywords
+            len(ranks), ranks.index(info.rank), global_ranks, backend, shared, **keywords
         )
     _c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(global_ranks)}
     free_backends_last(group)

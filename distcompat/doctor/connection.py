@@ -1,7 +1,9 @@
 """Choosing a rank's backend and device, and meeting the other ranks. Only in the doctor's child."""
 
 import os
+from collections.abc import Collection
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +19,7 @@ from distcompat.errors import SettingsError
 from distcompat.fallbacks.pending import Pending
 from distcompat.faults.traits import traits_of
 from distcompat.probe.collective_consensus import CollectiveConsensus
-from distcompat.probe.consensus import Consensus
+from distcompat.probe.consensus import Consensus, Decide, decided, decision_in
 from distcompat.probe.store_consensus import StoreConsensus
 
 
@@ -61,7 +63,8 @@ class Connection:
             dist.init_process_group(self.backend, None, timeout, size, rank, store)
         else:
             dist.init_process_group(self.backend, method, timeout, size, rank)
-        own = process_groups.prefixed_store("doctor", process_groups.default_group())
+        shared = process_groups.store(process_groups.default_group())
+        own = process_groups.prefixed("doctor", shared)
         return StoreConsensus(own, rank, range(size), self.backend)
 
     def _open_mpi(self, timeout: timedelta) -> Consensus:
@@ -76,4 +79,16 @@ class Connection:
             name, args = spelling.spell(call)
             return Pending([getattr(process_groups.default_group(), name)(*args)], [], call.tensors)
 
-        return CollectiveConsensus(start, self.rank, self.size, torch.device("cpu"), self.backend)
+        place = self.rank, self.size, torch.device("cpu")
+        return _LedByRankZero(start, *place, self.backend, "Every rank must run the doctor.")
+
+
+class _LedByRankZero(CollectiveConsensus):
+    """Only rank 0 decides, as through a store: the doctor's decisions depend on its state."""
+
+    def agree(
+        self, message: Any, decide: Decide, timeout: float, among: Collection[int] | None = None
+    ) -> Any:
+        envelopes = self.exchange(["", message], timeout)
+        outcome = decided(dict(enumerate(envelopes)), decide) if self._rank == 0 else None
+        return decision_in(self.exchange(outcome, timeout)[0])

@@ -28,8 +28,9 @@ def summary(verdicts: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
 
 
 def _listed(rows: list[dict[str, Any]], verdicts: list[dict[str, Any]]) -> str:
-    """The widest topics that no working call has, until they cover the rows."""
-    working = {topic for row in verdicts if row["status"] == "native" for topic in _topics(row)}
+    """Name the widest topics in which every call is a gap, until they cover the rows."""
+    others = [row for row in verdicts if row["status"] in ("native", "untested")]
+    working = {topic for row in others for topic in _topics(row)}
     members: dict[str, set[int]] = {}
     for index, row in enumerate(rows):
         *wider, own = _topics(row)

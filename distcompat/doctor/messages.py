@@ -31,6 +31,7 @@ _FROM_RANK_0: dict[str, dict[str, Any]] = {
     "verdict": {"code": int},
 }
 _DATA: dict[str, dict[str, Any]] = {
+    Stage.DEVICE: {"hardware?": {str: bool}},
     Stage.FSDP2: {"error": float},
     Stage.TIMING: {"all_reduce": float, "pause": float, "permute?": float},
 }

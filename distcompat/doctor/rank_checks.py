@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import distcompat
 from distcompat.api import install
-from distcompat.c10d import process_groups, versions
+from distcompat.c10d import hardware, process_groups, versions
 from distcompat.core.cells import Cell, Collective, Op
 from distcompat.doctor import cures, guard, probe_check
 from distcompat.doctor.aborts import Kind
@@ -62,6 +62,7 @@ class RankChecks:
             "versions": versions.all_versions(self._link.names),
             "spare": self._rank >= self._size,
             "has_store": self._link.has_store,
+            "hardware": hardware.by_name(self._device),
         }
 
     def stages(self) -> list[tuple[str, Callable[[], Data]]]:

@@ -144,6 +144,22 @@ def _own_facts(source: str) -> DoctorReport:
     return report
 
 
+def _conditions(supervisor: Supervisor | None, spans_nodes: bool | None) -> dict[Condition, bool]:
+    """Return what is known of the faults' conditions. A product counts if any rank has it."""
+    known: dict[Condition, bool] = {}
+    for progress in supervisor.ranks.values() if supervisor else ():
+        found = progress.results.get(Stage.DEVICE, {}).get("hardware", {})
+        for condition in (condition for condition in Condition if condition in found):
+            known[condition] = known.get(condition, False) or found[condition]
+    if spans_nodes is not None:
+        known[Condition.MULTI_NODE] = spans_nodes
+    if spans_nodes is False:
+        known[Condition.GH200_LL128] = False
+    elif spans_nodes is None and known.get(Condition.GH200_LL128):
+        del known[Condition.GH200_LL128]  # This machine may be one node of several.
+    return known
+
+
 def _conclude(
     report: DoctorReport,
     supervisor: Supervisor | None,
@@ -162,8 +178,7 @@ def _conclude(
         backends.setdefault("gloo", "cpu")
     if "capabilities" in (probe := results.get(Stage.PROBE, {})):
         cleared = probe_findings.judge_capabilities(report, probe)
-    known = {} if spans_nodes is None else {Condition.MULTI_NODE: spans_nodes}
-    judge_versions(report, backends, known, cleared, in_use)
+    judge_versions(report, backends, _conditions(supervisor, spans_nodes), cleared, in_use)
     # With no launcher, nothing says that loopback is meant for a job of several nodes.
     judge_variables(report, os.environ, launch.launcher if launch else None, bool(spans_nodes))
     if supervisor:

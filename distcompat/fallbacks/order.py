@@ -144,7 +144,7 @@ class CallOrder:
         # The backend puts a call after all that is on the current stream.
         module = getattr(torch, self._device_type)
         queued.stream.wait_stream(module.current_stream(queued.device))
-        with module.stream(queued.stream):
+        with devices.on_stream(queued.stream, queued.device):
             work = start()
         self.add_native(work, [])
         self._native_memory.absorb(queued.memory)  # That Work stands for those steps too.

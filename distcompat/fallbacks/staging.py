@@ -74,7 +74,7 @@ class _Arrival:
     """The staged call as the host sees it, from whichever thread."""
 
     def __init__(self, inner: Any, results: Results, device: torch.device, key: QueueKey) -> None:
-        self._inner, self._results = inner, results
+        self._inner, self._results, self._device = inner, results, device
         self._source: Any = inner if key.is_p2p else None
         """A recv may be asked for its source."""
         self.module = devices.stream_module(device.type)
@@ -86,7 +86,9 @@ class _Arrival:
             self._stream = self.module and self.module.current_stream(device)
 
     def _on_stream(self) -> Any:
-        return self.module.stream(self._stream) if self.module else contextlib.nullcontext()
+        if self.module is None:
+            return contextlib.nullcontext()
+        return devices.on_stream(self._stream, self._device)
 
     def wait(self, *timeout: timedelta) -> None:
         with self._on_stream():

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.futures import Future
 
+from distcompat.c10d import devices
+from distcompat.fallbacks import watchers
 from distcompat.fallbacks.pending import Pending
 from distcompat.fallbacks.work import FallbackWork, QueueKey, passing_errors
 
@@ -33,6 +35,9 @@ class StreamWork(FallbackWork):
         self._started.record(self._module.current_stream(device))
         self._lock = threading.Lock()
         self._is_queued = False
+        self._key = key
+        self.needs_a_watcher = False
+        """Whether the backend's Work completes only once someone waits for it."""
 
     def queue_steps(self) -> None:
         """This blocks the host only if the backend's own ``wait`` does."""
@@ -47,7 +52,7 @@ class StreamWork(FallbackWork):
 
     def _queue(self) -> None:
         self.stream.wait_event(self._started)
-        with self._module.stream(self.stream):
+        with devices.on_stream(self.stream, self.device):
             for buffer in self.pending.buffers:
                 buffer.record_stream(self.stream)
             self.pending.finish()
@@ -72,6 +77,9 @@ class StreamWork(FallbackWork):
 
     def is_completed(self) -> bool:
         if not self.can_finish_at_once():
+            if self.needs_a_watcher:
+                self.needs_a_watcher = False
+                watchers.submit(self._key, self.queue_steps)
             return False
         self.queue_steps()
         return self._error is not None or bool(self.finished.query())
@@ -79,7 +87,7 @@ class StreamWork(FallbackWork):
     def get_future(self) -> Future[list[Tensor]]:
         self.queue_steps()
         future: Future[list[Tensor]] = Future(devices=[self.device])
-        with self._module.stream(self.stream):  # The future records an event on this stream.
+        with devices.on_stream(self.stream, self.device):  # The future records an event there.
             self._resolve(future)
         return future if self._error is None else passing_errors(future)
 

@@ -35,6 +35,7 @@ def make_work(
             work.follow_futures()
     else:
         work = StreamWork(pending, results, (results or tensors)[0].device, key)
+        work.needs_a_watcher = plan.traits.reduce_scatter_copies  # gloo-reduce-scatter-no-future
         if not (order and order.has_deferred) and not _wait_blocks_host(plan, pending):
             work.queue_steps()  # At once, so that synchronizing the device covers them too.
             if order is not None:

@@ -15,6 +15,7 @@ class Evidence(Name):
     """From strongest to weakest."""
 
     REPRODUCED = "reproduced"
+    MOCK = "reproduced in torch's own code, on a mock of CUDA and NCCL"
     SOURCE = "read in the source"
     REPORT = "a public report"
 

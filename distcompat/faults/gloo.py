@@ -226,6 +226,18 @@ FAULTS = (
         sure_on=(Span(Component.TORCH, fixed="2.11"),),
     ),
     Fault(
+        id="gloo-coalesced-needs-cpu",
+        symptom="The coalesced all-reduce refuses CUDA tensors.",
+        errors=("allreduce_coalesced: unsupported device type",),
+        backends=_GLOO,
+        device="cuda",
+        cure=cures.ONE_BY_ONE,
+        link=_SOURCE,
+        evidence=Evidence.MOCK,
+        covers=coverage.collectives(Collective.ALL_REDUCE_COALESCED),
+        sure_on=(),
+    ),
+    Fault(
         id="gloo-coalesced-gather-race",
         symptom="A coalesced all-gather that ends together with another call can corrupt the heap.",
         errors=("malloc(): unaligned tcache chunk detected",),

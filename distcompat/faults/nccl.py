@@ -1,6 +1,6 @@
 """The faults of NCCL, and of AMD's RCCL, which runs under the same name."""
 
-from distcompat.core.cells import BITWISE, Cell, Collective, Op
+from distcompat.core.cells import ALL_TO_ALLS, BITWISE, DTYPES, Cell, Collective, Op
 from distcompat.environment.components import Component
 from distcompat.faults import coverage, cures
 from distcompat.faults.fault import Condition, Evidence, Fault, Span
@@ -9,6 +9,12 @@ _SOURCE = "https://github.com/pytorch/pytorch/blob/v2.10.0/torch/csrc/distribute
 _NCCL = ("nccl",)
 _NATIVE_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 _MOVABLE = coverage.COMMON_DTYPES | {*_NATIVE_FLOAT8, "float8_e4m3fnuz", "float8_e5m2fnuz"}
+_BY_SENDS = (*ALL_TO_ALLS, Collective.GATHER, Collective.GATHER_TENSOR, Collective.SCATTER)
+
+
+def _is_narrow_integer_avg(cell: Cell) -> bool:
+    """Nothing is wider than 64 bits, so no fallback could do better there."""
+    return cell.op is Op.AVG and coverage.is_integer(cell) and DTYPES[str(cell.dtype)].size < 8
 
 
 def _loses_its_tail(cell: Cell) -> bool:
@@ -41,6 +47,43 @@ FAULTS = (
         evidence=Evidence.SOURCE,
         covers=coverage.dtypes_other_than(_MOVABLE),
         sure_on=(Span(Component.TORCH, fixed="2.15"),),
+    ),
+    Fault(
+        id="nccl-no-float8",
+        symptom="No collective takes a float8 tensor, even to move it.",
+        errors=("Unconvertible NCCL type Float8_e4m3fn", "Unconvertible NCCL type Float8_e5m2"),
+        backends=_NCCL,
+        versions=(Span(Component.TORCH, fixed="2.6"),),
+        cure=cures.WIDEN,
+        link=_SOURCE.replace("v2.10.0", "v2.1.2"),
+        evidence=Evidence.MOCK,
+        covers=lambda cell: str(cell.dtype).startswith("float8"),
+        sure_on=(Span(Component.TORCH, fixed="2.2"),),
+    ),
+    Fault(
+        id="nccl-no-fnuz-moves",
+        symptom="gather, scatter and the all-to-alls refuse the fnuz formats of float8.",
+        errors=(
+            "Unconvertible NCCL type Float8_e4m3fnuz",
+            "Unconvertible NCCL type Float8_e5m2fnuz",
+        ),
+        backends=_NCCL,
+        versions=(Span(Component.TORCH, fixed="2.13"),),
+        cure="Move the data as uint8.",
+        link="https://github.com/pytorch/pytorch/blob/v2.10.0/torch/csrc/cuda/nccl.cpp",
+        evidence=Evidence.MOCK,
+        covers=lambda cell: cell.collective in _BY_SENDS and str(cell.dtype).endswith("fnuz"),
+        sure_on=(Span(Component.NCCL), Span(Component.TORCH, fixed="2.11")),
+    ),
+    Fault(
+        id="nccl-integer-avg-wraps",
+        symptom="AVG sums integers in their own dtype before it divides, so the mean of three "
+        "uint8 values of 200 is 29.",
+        backends=_NCCL,
+        cure="Use SUM in a wider dtype, then divide.",
+        link="https://github.com/NVIDIA/nccl/blob/v2.27.5-1/src/device/reduce_kernel.h",
+        evidence=Evidence.SOURCE,
+        covers=_is_narrow_integer_avg,
     ),
     Fault(
         id="nccl-no-fnuz-reductions",

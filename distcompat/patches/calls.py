@@ -237,7 +237,8 @@ class Calls:
             state.natives.clear()
             return work
         self._registry.count(Fallback.ADD_FUTURE, call.cell)
-        ours = HostWork(pending, call.outputs, _queue_key(group, call), follows_futures=False)
+        plan, key = state.plans[call.device.type], _queue_key(group, call)
+        ours = make_work(plan, pending, call.outputs, key, is_async=True)
         if _allows_inflight_inputs():
             _let_wait_tensor_finish(ours, call.outputs)
         return ours

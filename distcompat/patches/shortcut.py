@@ -57,9 +57,9 @@ OTHER_OVERLOAD = (AttributeError, IndexError, RuntimeError, TypeError, ValueErro
 
 def may_lack_a_future(state: GroupState, device_type: str) -> bool:
     """Whether an async reduce-scatter may be gloo's: gloo-reduce-scatter-no-future."""
-    if state.has_scatter_futures or state.observes or device_type != "cpu":
+    if state.has_scatter_futures or state.observes:
         return False
-    plan = state.plans.get("cpu")
+    plan = state.plans.get(device_type)
     return bool(plan and plan.traits.reduce_scatter_copies and Fallback.ADD_FUTURE not in plan.skip)
 
 

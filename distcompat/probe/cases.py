@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from distcompat.c10d import transfers
 from distcompat.core.calls import TORCH_DTYPES, Call
 from distcompat.core.cells import (
     ALL_TO_ALLS,
@@ -60,6 +61,8 @@ class Case:
     size: int
     device: torch.device
     _expectations: list[_Expectation] = field(default_factory=list)
+    _on_host: list[Tensor] = field(default_factory=list)
+    """What the tensors are copied from. A copy may still be queued."""
 
     def __post_init__(self) -> None:
         cell = self.trial.cell
@@ -84,8 +87,14 @@ class Case:
             collective=collective, inputs=first.inputs + second.inputs, outputs=outputs
         )
 
-    def judge(self) -> Verdict:
-        for what, tensor, expected in self._expectations:
+    @property
+    def checked(self) -> list[Tensor]:
+        """The tensors whose values decide the verdict."""
+        return [expectation.tensor for expectation in self._expectations]
+
+    def judge(self, on_host: list[Tensor]) -> Verdict:
+        """Give the verdict, from CPU copies of the `checked` tensors."""
+        for (what, _, expected), tensor in zip(self._expectations, on_host, strict=True):
             got = self._read(tensor)
             if got == expected:
                 continue
@@ -219,30 +228,36 @@ class Case:
             values = [value - (value >> 63 << 64) for value in values]
         unit = TORCH_DTYPES["int64" if self._unit == "uint64" else self._unit]
         tensor = torch.tensor(values, dtype=unit, device=_CPU)
-        if self.device != _CPU:
-            tensor = tensor.to(self.device)
+        if self.trial.cell.trait in LAYOUTS:
+            return self._laid_out(tensor.view(TORCH_DTYPES[self._dtype]))
+        tensor = self._on_device(tensor)
         if unit is not TORCH_DTYPES[self._dtype]:
             tensor = tensor.view(TORCH_DTYPES[self._dtype])
-        if not self.trial.length:
-            return tensor.view(())
-        return self._laid_out(tensor) if self.trial.cell.trait in LAYOUTS else tensor
+        return tensor if self.trial.length else tensor.view(())
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        if self.device == _CPU:
+            return tensor
+        self._on_host.append(tensor)
+        return transfers.to_device(tensor, self.device)
 
     def _laid_out(self, tensor: Tensor) -> Tensor:
         """Non-contiguous on every rank: a backend that refused on only one would hang the rest."""
         if self.trial.cell.trait is TensorTrait.TRANSPOSED:
             swap = (0, 2) if self.rank % 2 else (1, 2)
-            return tensor.view(-1, 2, 2).transpose(*swap).contiguous().transpose(*swap)
+            swapped = tensor.view(-1, 2, 2).transpose(*swap).contiguous()
+            return self._on_device(swapped).transpose(*swap)
         # A backend that ignores the strides still stays inside this matrix.
         matrix = tensor.new_full((tensor.numel(), 2), _GUARD)
         matrix[:, 0] = tensor
-        neighbour = matrix[:, 1]
-        self._expectations.append(_Expectation("the next column", neighbour, self._read(neighbour)))
+        guard, matrix = self._read(matrix[:, 1]), self._on_device(matrix)
+        self._expectations.append(_Expectation("the next column", matrix[:, 1], guard))
         return matrix[:, 0]
 
     def _read(self, tensor: Tensor) -> list[Number]:
         if self._unit == self._dtype in _LISTABLE and tensor.dim() == 1:
             return tensor.tolist()
-        flat = tensor.cpu().contiguous().view(-1)
+        flat = tensor.contiguous().view(-1)
         if self._unit == "uint64":
             return [value % (1 << 64) for value in flat.view(torch.int64).tolist()]
         # A bool's byte is read too: 2 looks like True, but 256 ranks make it False.

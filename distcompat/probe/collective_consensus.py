@@ -1,24 +1,47 @@
-"""Consensus over the group's own all-gather, for a group that has no store, as under MPI."""
+"""Consensus through the group's own collectives: for subgroups, and where there is no store.
+
+A subgroup's store cannot be trusted. With ``device_id=``, torch 2.8 and 2.9 give the siblings of
+one split the same store prefix, and torch 2.10 can give the members of one group different ones.
+"""
 
 import contextlib
+import ctypes
+import functools
+import struct
+import zlib
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from distcompat.c10d import transfers
 from distcompat.core.calls import Call
-from distcompat.core.cells import Collective
-from distcompat.errors import MissingRanksError, ProbeError
-from distcompat.probe.consensus import Decide, decided, pack, unpack
-from distcompat.probe.deadline import Deadline
+from distcompat.core.cells import Collective, Op
+from distcompat.errors import MissingRanksError, ProbeError, summarize
+from distcompat.probe.consensus import Decide, decided, decision_in, pack, unpack
+from distcompat.probe.deadline import Deadline, StuckError
 from distcompat.probe.runner import Started
 
-_HEADER, _FIRST = 8, 1024
-"""The first call carries a message's length and its first bytes. Most need no second."""
+_HEADER = struct.Struct(">II")
+"""What precedes a piece of a message: its checksum, and the length of the whole message."""
+
+_FIRST_PIECE = 248
+"""Bytes. Most messages fit, and so need no second piece."""
+
+Piece = tuple[int, bytes]
+"""The length of a member's message, and the bytes of it that one exchange has carried."""
 
 
 class CollectiveConsensus:
-    """Unlike a store, a collective cannot tell which rank is missing."""
+    """Every member hears every message and decides for itself, so ``decide`` must be pure.
+
+    The backend may be faulty, and has yet to be probed. So each message goes twice, by an
+    all-gather and by an all-reduce, and a member reads whichever copy has arrived whole.
+
+    ``advice``: what to tell the user if a member does not come. A collective cannot tell which.
+    ``beside``: a deadline whose stream to share, since each stream caches memory of its own.
+    """
 
     name = "collective"
 
@@ -29,26 +52,26 @@ class CollectiveConsensus:
         size: int,
         device: torch.device,
         what: str,
+        advice: str,
+        beside: Deadline | None = None,
     ) -> None:
         self._start = start
         self._rank = rank
         self._size = size
         self._device = device
         self._what = what
+        self._advice = advice
+        self._beside = beside or Deadline()
         self._failure = ""
 
     def agree(
         self, message: Any, decide: Decide, timeout: float, among: Collection[int] | None = None
     ) -> Any:
         envelopes = self.exchange([self._failure, message], timeout)
-        outcome = decided(dict(enumerate(envelopes)), decide) if self._rank == 0 else None
-        outcome = self.exchange(outcome, timeout)[0]
-        if "failure" in outcome:
-            raise ProbeError(outcome["failure"])
-        return outcome["decision"]
+        return decision_in(unpack(pack(decided(dict(enumerate(envelopes)), decide))))
 
     def abandon(self, reason: str, timeout: float) -> None:
-        self._failure = f"on rank {self._rank}: {reason}"
+        self._failure = f"on group rank {self._rank}: {reason}"
         with contextlib.suppress(ProbeError):
             self.agree(None, list, timeout)
 
@@ -56,28 +79,94 @@ class CollectiveConsensus:
         """There is no store to keep alive."""
 
     def exchange(self, value: Any, timeout: float) -> list[Any]:
-        """Every member's value, by rank."""
-        data = pack(value)
+        """Return every member's value, by rank. The host waits for the device once or twice.
+
+        Raises `ProbeError` if the backend cannot carry the values, and `MissingRanksError` if the
+        members may no longer be making the same calls.
+        """
+        data, deadline = pack(value), self._beside.with_stall(timeout)
+        if self._size == 1:
+            return [unpack(data)]
         try:
-            gathered = Deadline(timeout).run(self._device, lambda: self._gather_any_length(data))
+            gathered = deadline.run(self._device, lambda: self._gather(data, deadline))
         except ProbeError as error:
             raise MissingRanksError(
-                f"Some rank did not take part in distcompat's probe of {self._what} ({error}). "
-                "Every rank must `import distcompat.auto`."
+                f"Some member did not take part in distcompat's probe of {self._what} ({error}; "
+                f"this rank waited up to {timeout:g} s). {self._advice}"
             ) from None
-        return list(map(unpack, gathered))
+        if isinstance(gathered, str):
+            raise ProbeError(gathered)
+        return list(map(functools.cache(unpack), gathered))
 
-    def _gather_any_length(self, data: bytes) -> list[bytes]:
-        heads = self._gather(len(data).to_bytes(_HEADER, "big") + data[:_FIRST], _HEADER + _FIRST)
-        lengths = [int.from_bytes(head[:_HEADER], "big") for head in heads]
-        parts = [head[_HEADER:] for head in heads]
-        if max(lengths) > _FIRST:
-            tails = self._gather(data[_FIRST:], max(lengths) - _FIRST)
-            parts = [part + tail for part, tail in zip(parts, tails, strict=True)]
-        return [part[:length] for part, length in zip(parts, lengths, strict=True)]
+    def _gather(self, data: bytes, deadline: Deadline) -> list[bytes] | str:
+        """Return every member's bytes, or the reason why the backend moves none."""
+        heads = self._gather_pieces(data, 0, _FIRST_PIECE, deadline)
+        if isinstance(heads, str):
+            return heads
+        rest = max(length for length, _ in heads) - _FIRST_PIECE
+        if rest <= 0:
+            return [head for _, head in heads]
+        tails = self._gather_pieces(data, _FIRST_PIECE, rest + -rest % 8, deadline)
+        if isinstance(tails, str):
+            return tails
+        return [head + tail for (_, head), (_, tail) in zip(heads, tails, strict=True)]
 
-    def _gather(self, data: bytes, length: int) -> list[bytes]:
-        mine = torch.tensor(list(data.ljust(length, b"\0")), dtype=torch.uint8, device=self._device)
-        parts = [torch.empty_like(mine) for _ in range(self._size)]
-        self._start(Call(Collective.ALL_GATHER, self._rank, self._size, parts, [mine])).finish()
-        return [bytes(part.tolist()) for part in parts]
+    def _gather_pieces(
+        self, data: bytes, offset: int, width: int, deadline: Deadline
+    ) -> list[Piece] | str:
+        piece = data[offset : offset + width]
+        slot = _HEADER.pack(zlib.crc32(piece, len(data)), len(data)) + piece.ljust(width, b"\0")
+        alone = bytes(self._rank * len(slot)) + slot
+        alone = alone.ljust(self._size * len(slot), b"\0")
+        copies, refusals = self._send_twice(slot, alone, deadline)
+        if not copies:
+            return f"{self._what} failed every call: {refusals[0]}"
+        if alone in copies and all(copy in (alone, bytes(len(alone))) for copy in copies):
+            return f"{self._what} moves no data"
+        pieces = []
+        for start in range(0, len(alone), len(slot)):
+            found = (_read(copy[start : start + len(slot)], offset) for copy in copies)
+            whole = next(filter(None, found), None)
+            if whole is None:
+                raise StuckError("what arrived was not its message, so it may be in another call")
+            pieces.append(whole)
+        return pieces
+
+    def _send_twice(
+        self, slot: bytes, alone: bytes, deadline: Deadline
+    ) -> tuple[list[bytes], list[str]]:
+        """Return all the slots from each call that was made, and the errors of the others.
+
+        ``alone`` has this member's slot in its place, and zeros in the others'.
+        """
+        on_host = [
+            torch.frombuffer(bytearray(slot), dtype=torch.uint8),
+            torch.frombuffer(bytearray(len(alone)), dtype=torch.uint8),
+            torch.frombuffer(bytearray(alone), dtype=torch.int32),
+        ]
+        own, gathered, summed = (transfers.to_device(tensor, self._device) for tensor in on_host)
+        place, parts, sums = (self._rank, self._size), list(gathered.split(len(slot))), [summed]
+        results, refusals = [], []
+        for call, result in (
+            (Call(Collective.ALL_GATHER, *place, parts, [own]), gathered),
+            (Call(Collective.ALL_REDUCE, *place, sums, sums, Op.SUM), summed),
+        ):
+            deadline.progress()
+            try:
+                self._start(call).finish()
+                results.append(result)
+            except Exception as error:
+                deadline.check_refusal()
+                refusals.append(summarize(error))
+        return list(map(_bytes_of, transfers.to_host(results, self._device))), refusals
+
+
+def _read(slot: bytes, offset: int) -> Piece | None:
+    """Return the piece in a member's slot, or None if it is damaged."""
+    checksum, length = _HEADER.unpack_from(slot)
+    piece = slot[_HEADER.size :][: max(0, length - offset)]
+    return (length, piece) if length and zlib.crc32(piece, length) == checksum else None
+
+
+def _bytes_of(tensor: Tensor) -> bytes:
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)

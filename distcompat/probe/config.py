@@ -33,8 +33,6 @@ class RankInfo:
     force: list[str]
     skip: list[str]
     probe: bool = True
-    lacks: list[str] = field(default_factory=list)
-    """The dtypes that a device which is probed on a private group cannot hold."""
     hardware: list[str] = field(default_factory=list)
     """The values of the `Condition`s that its accelerator meets."""
     verify: int = 0
@@ -63,7 +61,6 @@ class ProbeConfig:
     force: list[str]
     skip: list[str]
     probe: bool
-    lacks: list[str]
     hardware: list[str]
     differences: list[str]
     conflict: str
@@ -146,7 +143,6 @@ def configure(infos: Mapping[int, RankInfo], members: Sequence[int]) -> ProbeCon
         force=sorted({name for info in infos.values() for name in info.force}),
         skip=common(lambda info: info.skip),
         probe=all(info.probe for info in infos.values()),
-        lacks=sorted({dtype for info in infos.values() for dtype in info.lacks}),
         hardware=sorted({name for info in infos.values() for name in info.hardware}),
         differences=[text for text in differences if text],
         conflict=conflict,

@@ -1,4 +1,4 @@
-"""How a group's members agree: each sends rank 0 a message, and rank 0 decides for all."""
+"""How a group's members agree: each sends a message, and all get one decision."""
 
 import contextlib
 import json
@@ -10,6 +10,20 @@ from distcompat.errors import DistCompatError, ProbeError, name_ranks, summarize
 
 Decide = Callable[[dict[int, Any]], Any]
 """From the messages by group rank to the decision. Both must survive JSON."""
+
+# What to tell the user when a member does not come, by what is known of that member.
+AT_CHECK_IN = (
+    "It may only be slow to get here: then raise DISTCOMPAT_TIMEOUT. Or it may lack distcompat: "
+    "every rank must `import distcompat.auto`, with DISTCOMPAT=0 on all or on none."
+)
+AT_ATTACH = (
+    "Every member must call distcompat.attach(group). If one is only slow to get here, raise "
+    "DISTCOMPAT_TIMEOUT."
+)
+AFTER_CHECK_IN = (
+    "It has died, is slow, or is in another call: look at its log. A group's first collective "
+    "waits for every member, even if it is async. DISTCOMPAT_PROBE=0 turns the probe off."
+)
 
 
 class Consensus(Protocol):
@@ -58,6 +72,13 @@ def decided(envelopes: dict[int, Any], decide: Decide) -> dict[str, Any]:
         return {"decision": decide({rank: message for rank, (_, message) in envelopes.items()})}
     except Exception as error:
         return {"failure": summarize(error)}
+
+
+def decision_in(outcome: dict[str, Any]) -> Any:
+    """Return the decision from what `decided` gave, or raise its failure."""
+    if "failure" in outcome:
+        raise ProbeError(outcome["failure"])
+    return outcome["decision"]
 
 
 def errors_by_rank(errors: Mapping[int, str], members: Sequence[int]) -> list[str]:

@@ -33,6 +33,12 @@ class Deadline:
         self._gave_up = False
         self._streams: dict[torch.device, Any] = {}
 
+    def with_stall(self, stall: float) -> "Deadline":
+        """Return a new deadline, whose work runs on the same streams as this one's."""
+        other = Deadline(stall=stall)
+        other._streams = self._streams
+        return other
+
     def progress(self) -> None:
         if self._gave_up:
             raise StuckError("given up")  # Make no more calls on that group.

@@ -5,6 +5,7 @@ done before a round of consensus, and the calls are made only once all are ready
 """
 
 import functools
+import hashlib
 import socket
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -27,7 +28,7 @@ from distcompat.planning.plan import Plan
 from distcompat.probe import ordinary, runner, selection
 from distcompat.probe.cases import Case, Trial
 from distcompat.probe.config import ProbeConfig
-from distcompat.probe.consensus import Consensus, abandoning
+from distcompat.probe.consensus import Consensus, abandoning, pack
 from distcompat.probe.deadline import Deadline, StuckError
 from distcompat.probe.result import NO_DATA, ProbeResult
 
@@ -106,22 +107,27 @@ class InPlaceProbe:
     def _greet(
         self, remembered: dict[Shape, ProbeResult], calls_made: int | None
     ) -> tuple[Shape, ProbeResult | None]:
-        def decide(messages: dict[int, Any]) -> Any:
-            hosts, lacking, counts = zip(*messages.values(), strict=True)
-            if len(set(counts)) > 1:
-                raise ProbeError("some ranks have made more calls on this group than others")
-            shape = len(hosts), len(set(hosts))
-            # What rank 0 remembers counts for all: the others may not have been there.
-            known = remembered[shape].encoded(self._grid) if shape in remembered else None
-            return shape, sorted(set().union(*lacking)), known
-
+        """Learn the group's shape, and take over a result that some member has for that shape."""
+        size = self.target.size
+        known = {
+            str(hosts): result.encoded(self._grid)
+            for (ranks, hosts), result in list(remembered.items())
+            if ranks == size
+        }
+        digests = {
+            hosts: hashlib.sha256(pack(one)).hexdigest()[:16] for hosts, one in known.items()
+        }
         dtypes = [name for name in self._grid.dtypes if name not in selection.EXPERIMENTAL]
         wanted = dtypes if self.thorough else sorted(COMMON_DTYPES)
         lacking = self._on_thread(lambda: runner.dtypes_lacking(self.target.device, wanted))
-        message = socket.gethostname(), lacking, calls_made
-        (ranks, hosts), lacking, known = self.consensus.agree(message, decide, self.timeout)
+        message = socket.gethostname(), lacking, calls_made, digests
+        hosts, lacking, source, all_have_it = self.consensus.agree(message, _greeted, self.timeout)
         self.lacking = set(lacking)
-        return (ranks, hosts), known and ProbeResult.decoded(known, self._grid)
+        found = known.get(str(hosts))
+        if source is not None and not all_have_it:
+            offered = found if self.target.rank == source else None
+            found = self.consensus.agree(offered, lambda offers: offers[source], self.timeout)
+        return (size, hosts), found and ProbeResult.decoded(found, self._grid)
 
     def _measure(self) -> ProbeResult:
         listed = self.target.plan(ProbeResult({})).verdicts
@@ -213,14 +219,16 @@ class InPlaceProbe:
 
     def _run(self, cases: list[Case], health: Case, start: runner.Start) -> list[Verdict]:
         is_probe = start == self.target.natively and not self.thorough
-        verdicts: list[Verdict] = []
+        refusals = []
         for case in cases:
-            verdicts.append(runner.run_one(case, start, self.deadline))
-            has_opened = is_probe and len(verdicts) == len(ordinary.OPENING)
-            if has_opened and all(verdict.status is Status.REFUSED for verdict in verdicts):
-                return verdicts
-        if start == self.target.natively and cases[0].trial.cell == health.trial.cell:
-            runner.check_health(verdicts[0], runner.run_one(health, start, self.deadline))
+            refusals.append(runner.make_call(case, start, self.deadline))
+            if is_probe and len(refusals) == len(ordinary.OPENING) and all(refusals):
+                return runner.judge(cases[: len(refusals)], refusals)
+        if start != self.target.natively or cases[0].trial.cell != health.trial.cell:
+            return runner.judge(cases, refusals)
+        refusals.append(runner.make_call(health, start, self.deadline))
+        verdicts = runner.judge([*cases, health], refusals)
+        runner.check_health(verdicts[0], verdicts.pop())
         return verdicts
 
     def _on_thread(self, work: Callable[[], Any]) -> Any:
@@ -231,6 +239,21 @@ class InPlaceProbe:
         except ProbeError as error:
             self.consensus.abandon(summarize(error), self.timeout)  # It may be this rank's alone.
             raise
+
+
+def _greeted(messages: dict[int, Any]) -> Any:
+    """Return the number of hosts, the dtypes that some device lacks, the first member that has a
+    result for this shape, and whether all have that same result.
+    """
+    names, lacking, counts, digests = zip(
+        *(messages[rank] for rank in sorted(messages)), strict=True
+    )
+    if len(set(counts)) > 1:
+        raise ProbeError("some ranks have made more calls on this group than others")
+    hosts = len(set(names))
+    results = [by_hosts.get(str(hosts)) for by_hosts in digests]
+    source = next((rank for rank, digest in enumerate(results) if digest), None)
+    return hosts, sorted(set().union(*lacking)), source, len(set(results)) == 1
 
 
 def _worst_gaps(messages: dict[int, Any]) -> Any:

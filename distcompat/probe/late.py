@@ -1,31 +1,27 @@
 """Trying a call just before the job's own first such call, on a backend with no full catalogue.
 
 So the probe risks nothing that the job was not about to do. The members agree through the group's
-own all-reduce, since by now the store's host may have exited.
+own collectives, since by now the store's host may have exited.
 """
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
-import torch
-
-from distcompat.core.calls import Call
 from distcompat.core.cells import ALL_TO_ALLS, UNCOALESCED, Cell, Collective, Op, TensorTrait
-from distcompat.core.verdicts import CATALOGUE, NATIVE, REPORT, TRIED, Status, Verdict, worst
+from distcompat.core.verdicts import CATALOGUE, REPORT, TRIED, Status, Verdict, worst
 from distcompat.errors import summarize
 from distcompat.faults.coverage import COMMON_DTYPES
 from distcompat.planning.plan import Plan
 from distcompat.probe import ordinary, runner
 from distcompat.probe.cases import Trial
-from distcompat.probe.deadline import Deadline, StuckError
+from distcompat.probe.consensus import Consensus
+from distcompat.probe.deadline import Deadline
 from distcompat.probe.in_place import Target
 from distcompat.probe.result import ProbeResult
 from distcompat.probe.selection import ODD
 
 SUM = Cell(Collective.ALL_REDUCE, Op.SUM, "float32")
-
-_STATUSES = (Status.NATIVE, Status.REFUSED, Status.WRONG)
-_DETAIL_BYTES = 320
 
 
 def is_due(plan: Plan, cell: Cell) -> bool:
@@ -66,6 +62,8 @@ def _parts(plan: Plan, cell: Cell) -> Iterator[Cell]:
 @dataclass
 class LateTrials:
     target: Target
+    consensus: Consensus
+    timeout: float
     deadline: Deadline
     lacking: Collection[str]
     result: ProbeResult
@@ -104,33 +102,21 @@ class LateTrials:
         return self._try([Trial(cell, ODD)], lambda case: self.target.through(self.plan, case.call))
 
     def _try(self, trials: list[Trial], start: runner.Start) -> Verdict:
+        """Return the worst of the members' verdicts, in the words of the first that has it."""
+
         def run() -> Verdict:
             try:
                 cases = list(map(self.target.case, trials))
             except Exception as error:
-                return self._agreed(Verdict(Status.REFUSED, summarize(error)))
-            return self._agreed(worst([runner.run_one(c, start, self.deadline) for c in cases]))
+                return Verdict(Status.REFUSED, summarize(error))
+            refusals = [runner.make_call(case, start, self.deadline) for case in cases]
+            return worst(runner.judge(cases, refusals))
 
-        return self.deadline.run(self.target.device, run)
+        own = self.deadline.run(self.target.device, run)
+        status, detail = self.consensus.agree((own.status, own.detail), _worst, self.timeout)
+        return Verdict(Status(status), detail, TRIED)
 
-    def _agreed(self, own: Verdict) -> Verdict:
-        """The worst of the members' verdicts, in the words of the first member that has it."""
-        rank, size = self.target.rank, self.target.size
-        codes = [0] * size
-        codes[rank] = 1 + _STATUSES.index(own.status)
-        codes = self._summed(codes)
-        if not all(1 <= code <= len(_STATUSES) for code in codes):
-            raise StuckError("the members are no longer making the same calls")
-        status = _STATUSES[max(codes) - 1]
-        if status is Status.NATIVE:
-            return NATIVE
-        text = own.detail.encode()[:_DETAIL_BYTES] if rank == codes.index(max(codes)) else b""
-        detail = bytes(self._summed(list(text.ljust(_DETAIL_BYTES, b"\0"))))
-        return Verdict(status, detail.rstrip(b"\0").decode(errors="replace"), TRIED)
 
-    def _summed(self, values: list[int]) -> list[int]:
-        target = self.target
-        tensors = [torch.tensor(values, dtype=torch.float32, device=target.device)]
-        call = Call(Collective.ALL_REDUCE, target.rank, target.size, tensors, tensors, Op.SUM)
-        target.through(self.plan, call).finish()
-        return [round(value) for value in tensors[0].tolist()]
+def _worst(messages: dict[int, Any]) -> Any:
+    found = worst(Verdict(Status(status), detail) for status, detail in messages.values())
+    return found.status, found.detail

@@ -69,7 +69,7 @@ _AT_BOTH_SIZES = [
 _MOVED_DTYPES = _cells(_BROADCAST, "", "bfloat16 float16 float64 int32 bool")
 # Only where nothing is tried later.
 _FURTHER = [
-    *_cells(_ALL_REDUCE, "AVG", "int64"),
+    *_cells(_ALL_REDUCE, "AVG", "int32 int64"),
     *_cells(_ALL_REDUCE, "SUM", "int8 uint8 bool"),
     *_cells(_ALL_REDUCE, "PREMUL_SUM", "float16"),
     *_cells(_ALL_REDUCE, "MAX", "bfloat16"),

@@ -92,7 +92,8 @@ def for_subgroup(plan: Plan, config: ProbeConfig) -> Plan:
 
 
 def encode_withdrawn(withdrawn: Iterable[tuple[Cell, Fallback]]) -> Any:
-    return [[*cell, fallback] for cell, fallback in withdrawn]
+    """In a fixed order, so that equal results have equal digests."""
+    return sorted(([*cell, fallback] for cell, fallback in withdrawn), key=str)
 
 
 def decode_withdrawn(data: Any) -> frozenset[tuple[Cell, Fallback]]:

@@ -1,12 +1,14 @@
 """Running trials. Whatever one of them does, the next is made, so that the ranks stay in step."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import torch
 
+from distcompat.c10d import transfers
 from distcompat.core.cells import COALESCED_GATHERS, DTYPES, MEANINGFUL, Cell, Collective, Op
-from distcompat.core.verdicts import NATIVE, TRIED, Status, Verdict
+from distcompat.core.verdicts import TRIED, Status, Verdict
 from distcompat.errors import ProbeError, summarize
 from distcompat.probe.cases import Case, Trial
 from distcompat.probe.deadline import Deadline
@@ -31,11 +33,11 @@ def run_trials(
 ) -> list[Verdict]:
     """Start them all, then wait, as a round trip costs far more than a trial. Only gloo can."""
     cases = [Case(trial, rank, size, device) for trial in (HEALTH_CHECK, *trials, HEALTH_CHECK)]
-    in_flight: list[tuple[Case, Started | Verdict]] = []
-    verdicts: list[Verdict] = []
+    in_flight: list[Started | Verdict | None] = []
+    refusals: list[Verdict | None] = []
 
     def finish_all() -> None:
-        verdicts.extend(_finished(case, started, deadline) for case, started in in_flight)
+        refusals.extend(_finished(started, deadline) for started in in_flight)
         in_flight.clear()
 
     for case in cases:
@@ -43,16 +45,29 @@ def run_trials(
         is_alone = case.call.collective in COALESCED_GATHERS
         if is_alone:
             finish_all()
-        in_flight.append((case, _started(case, start, deadline)))
+        in_flight.append(_started(case, start, deadline))
         if is_alone:
             finish_all()
     finish_all()
+    verdicts = judge(cases, refusals)
     check_health(verdicts.pop(0), verdicts.pop())
     return verdicts
 
 
-def run_one(case: Case, start: Start, deadline: Deadline) -> Verdict:
-    return _finished(case, _started(case, start, deadline), deadline)
+def make_call(case: Case, start: Start, deadline: Deadline) -> Verdict | None:
+    """Make a trial's call, and return its refusal if it raises. The results stay on the device."""
+    return _finished(_started(case, start, deadline), deadline)
+
+
+def judge(cases: Sequence[Case], refusals: Sequence[Verdict | None]) -> list[Verdict]:
+    """Give each case that has been called its verdict. The host waits for the device once."""
+    calls = list(zip(cases, refusals, strict=True))
+    tensors = [tensor for case, refusal in calls if refusal is None for tensor in case.checked]
+    on_host = iter(transfers.to_host(tensors, cases[0].device))
+    return [
+        refusal or _judged(case, list(itertools.islice(on_host, len(case.checked))))
+        for case, refusal in calls
+    ]
 
 
 def check_health(before: Verdict, after: Verdict) -> None:
@@ -66,31 +81,42 @@ def dtypes_lacking(device: torch.device, dtypes: Iterable[str]) -> list[str]:
     lacking = []
     for dtype in dtypes:
         try:
-            Case(Trial(Cell(Collective.BROADCAST, None, dtype), 1), 0, 1, device).judge()
+            Case(Trial(Cell(Collective.BROADCAST, None, dtype), 1), 0, 1, device)
             if MEANINGFUL[DTYPES[dtype].kind]:
-                Case(Trial(Cell(Collective.ALL_REDUCE, Op.SUM, dtype), 1), 0, 1, device).judge()
+                Case(Trial(Cell(Collective.ALL_REDUCE, Op.SUM, dtype), 1), 0, 1, device)
         except Exception:
             lacking.append(dtype)
     return lacking
 
 
-def _started(case: Case, start: Start, deadline: Deadline) -> Started | Verdict:
+def _started(case: Case, start: Start, deadline: Deadline) -> Started | Verdict | None:
     deadline.progress()
     try:
         takes_part = case.call.tensors or case.call.collective is Collective.BARRIER
-        return start(case) if takes_part else NATIVE
+        return start(case) if takes_part else None
     except BaseException as error:  # Ctrl-C never reaches this thread.
         deadline.check_refusal()
-        return Verdict(Status.REFUSED, summarize(error), TRIED)
+        return _refusal(error)
 
 
-def _finished(case: Case, started: Started | Verdict, deadline: Deadline) -> Verdict:
-    if isinstance(started, Verdict):
+def _finished(started: Started | Verdict | None, deadline: Deadline) -> Verdict | None:
+    if started is None or isinstance(started, Verdict):
         return started
     deadline.progress()
     try:
         started.finish()
-        return case.judge()
     except BaseException as error:
         deadline.check_refusal()
-        return Verdict(Status.REFUSED, summarize(error), TRIED)
+        return _refusal(error)
+    return None
+
+
+def _judged(case: Case, on_host: list[torch.Tensor]) -> Verdict:
+    try:
+        return case.judge(on_host)
+    except Exception as error:  # The backend has resized a tensor, say.
+        return _refusal(error)
+
+
+def _refusal(error: BaseException) -> Verdict:
+    return Verdict(Status.REFUSED, summarize(error), TRIED)

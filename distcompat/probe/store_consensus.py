@@ -1,4 +1,4 @@
-"""Consensus through the group's store, at a fixed number of calls for every member but rank 0."""
+"""Consensus through a store, at a fixed number of calls for every member but rank 0."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 from distcompat.errors import MissingRanksError, ProbeError, name_ranks, summarize
-from distcompat.probe.consensus import Decide, decided, pack, unpack
+from distcompat.probe.consensus import AT_CHECK_IN, Decide, decided, decision_in, pack, unpack
 from distcompat.probe.interruptible import FrozenError, Interruptible
 
 logger = logging.getLogger("distcompat")
@@ -21,6 +21,7 @@ _GAVE_UP = 1 << 32
 _MOST_KEYS = 1024  # In one call. TCPStore's time for a call grows with the square of their number.
 _MOST_POLLING = 256  # Members. More would load the store; they wait, and hold its connection.
 _LOOK_EVERY, _FIRST_REMINDER, _LONGEST_SILENCE = 2.0, 30.0, 300.0
+_STALLED = "Look at the log there. DISTCOMPAT_PROBE=0 turns the probe off."
 
 
 class _Waiting:
@@ -56,6 +57,7 @@ class StoreConsensus:
 
     ``has_died`` tells of a group rank whether its connection has closed, where a backend can.
     ``is_mid_job``: other threads may need the store's one connection, and its host may have exited.
+    ``advice``: what to tell the user if a member does not come to the first round.
     """
 
     def __init__(
@@ -66,7 +68,9 @@ class StoreConsensus:
         what: str,
         has_died: Callable[[int], bool] = lambda rank: False,
         is_mid_job: bool = False,
+        advice: str = AT_CHECK_IN,
     ) -> None:
+        self._advice = advice
         self._store = store
         self._is_mid_job = is_mid_job
         self._calls = Interruptible()
@@ -107,9 +111,7 @@ class StoreConsensus:
             raise self._dead(outcome["dead"])
         if "missing" in outcome:
             raise self._missing(outcome["missing"], timeout)
-        if "failure" in outcome:
-            raise ProbeError(outcome["failure"])
-        return outcome["decision"]
+        return decision_in(outcome)
 
     def abandon(self, reason: str, timeout: float) -> None:
         self._failure = f"on rank {self._members[self._rank]}: {reason}"
@@ -248,9 +250,11 @@ class StoreConsensus:
 
     def _remind(self, ranks: Sequence[int]) -> None:
         logger.warning(
-            "distcompat: still waiting for %s to join the probe of %s, after %.0f s. Every rank "
-            "must `import distcompat.auto`.",
-            *(name_ranks(self._members[rank] for rank in ranks), self._what, self._waiting.elapsed),
+            "distcompat: still waiting for %s to join the probe of %s, after %.0f s. %s",
+            name_ranks(self._members[rank] for rank in ranks),
+            self._what,
+            self._waiting.elapsed,
+            self._advice if self._rounds == 1 else _STALLED,
         )
 
     def _without_an_answer(self, error: RuntimeError, timeout: float) -> MissingRanksError:
@@ -277,14 +281,9 @@ class StoreConsensus:
     def _missing(self, ranks: Sequence[int], timeout: float, cause: str = "") -> MissingRanksError:
         missing = [self._members[rank] for rank in ranks]
         if self._rounds == 1:
-            event, advice = (
-                "did not join",
-                "Every rank must `import distcompat.auto`, with DISTCOMPAT=0 on all or on none. "
-                "If the ranks are only slow to get here, raise DISTCOMPAT_TIMEOUT.",
-            )
+            event, advice = "did not join", self._advice
         else:
-            event = "died or stalled during"
-            advice = "Look at the log there. DISTCOMPAT_PROBE=0 turns the probe off."
+            event, advice = "died or stalled during", _STALLED
         return MissingRanksError(
             f"{name_ranks(missing)} {event} distcompat's probe of {self._what}; this rank waited "
             f"up to {timeout:g} s{cause}. {advice}",

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import uuid
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -13,7 +12,6 @@ from distcompat.c10d.spelling import LOCAL_GRID
 from distcompat.environment.launcher import read_launch
 from distcompat.environment.settings import Settings
 from distcompat.errors import SettingsError
-from distcompat.probe import quiet, runner, selection
 from distcompat.probe.config import ProbeConfig, RankInfo, configure
 from distcompat.probe.consensus import Consensus
 from distcompat.probe.result import ProbeResult
@@ -34,12 +32,10 @@ def check_in(
             for device in info.private_devices
             if (result := remembered.get((info.backends[device], device))) and result.serves(config)
         }
-        return asdict(replace(config, token=uuid.uuid4().hex)), known
+        return asdict(replace(config, token=consensus.name)), known
 
     remembered = services.job.private
     own = _rank_info(info, services.settings())
-    if own.probe:
-        own = replace(own, lacks=_dtypes_lacking(info))
     if path := services.settings().from_report:
         own = from_report.with_advice(own, path, info.backends)
     agreed, known = consensus.agree(asdict(own), decide, timeout)
@@ -77,14 +73,3 @@ def _rank_info(info: GroupInfo, settings: Settings) -> RankInfo:
         verify=settings.verify,
         observe=settings.observe,
     )
-
-
-def _dtypes_lacking(info: GroupInfo) -> list[str]:
-    dtypes = [name for name in LOCAL_GRID.dtypes if name not in selection.EXPERIMENTAL]
-    lacking = []
-    for kind in info.private_devices:
-        device = devices.chosen_device(kind, info.bound_device)
-        if kind != "cpu" and device is not None:
-            with quiet.quietly():
-                lacking += runner.dtypes_lacking(device, dtypes)
-    return lacking

@@ -12,12 +12,14 @@ from distcompat.c10d import devices, hardware, process_groups
 from distcompat.c10d.process_groups import Group, GroupInfo
 from distcompat.core.cells import POINT_TO_POINT, Cell, Collective
 from distcompat.core.verdicts import UNTESTED
-from distcompat.errors import MissingRanksError, ProbeError, summarize
+from distcompat.errors import MissingRanksError, ProbeError, name_ranks, summarize
 from distcompat.faults.traits import is_listed, traits_of
 from distcompat.patches.registry import GroupState
 from distcompat.planning.plan import Plan
 from distcompat.probe import late, quiet
+from distcompat.probe.collective_consensus import CollectiveConsensus
 from distcompat.probe.config import ProbeConfig
+from distcompat.probe.consensus import AFTER_CHECK_IN, Consensus
 from distcompat.probe.deadline import Deadline, StuckError
 from distcompat.probe.in_place import InPlaceProbe, Target
 from distcompat.probe.result import ProbeResult
@@ -87,14 +89,14 @@ class GroupProber:
             earlier = self.results[device.type].measured
             cells = [c for c in self.config.grid.cells() if c.collective in POINT_TO_POINT]
             fixed = {cell: earlier.get(cell, UNTESTED) for cell in cells}
-        probe = InPlaceProbe(
-            self._target(group, device),
-            services.consensus(group, self.info, device, is_mid_job=not at_creation),
-            services.timeout(self.info),
-            Deadline(stall=self.info.timeout),
-            services.thorough,
-            fixed,
-        )
+        target, deadline = self._target(group, device), Deadline(stall=self.info.timeout)
+        # On a group that the job has used, a call of ours could pair with one that is in flight.
+        if self.info.has_store and (self.is_in_use or group is process_groups.default_group()):
+            consensus = services.consensus(group, self.info, AFTER_CHECK_IN, not at_creation)
+        else:
+            consensus = self._through_the_group(target, state.plans[device.type], deadline)
+        timeout = services.timeout(self.info)
+        probe = InPlaceProbe(target, consensus, timeout, deadline, services.thorough, fixed)
         calls_made = process_groups.calls_made(group) if self.is_in_use else None
         remembered = services.job.in_place.setdefault((backend, device.type), {})
         try:
@@ -112,16 +114,22 @@ class GroupProber:
 
     def _try_late(self, group: Group, state: GroupState, device: torch.device, cell: Cell) -> None:
         kind, deadline = device.type, Deadline(stall=self.info.timeout)
-        before = state.plans[kind]
-        trials = late.LateTrials(
-            self._target(group, device), deadline, self._lacking[kind], self.results[kind], before
-        )
+        before, target = state.plans[kind], self._target(group, device)
+        consensus = self._through_the_group(target, before, deadline)
+        known = self._lacking[kind], self.results[kind], before
+        trials = late.LateTrials(target, consensus, self.info.timeout, deadline, *known)
         with self._guarded(before.backend):
             try:
                 trials.run(cell)
             except ProbeError as error:
                 raise StuckError(str(error)) from None  # The members could not agree.
         self._adopt(state, trials.result, trials.plan)
+
+    def _through_the_group(self, target: Target, plan: Plan, deadline: Deadline) -> Consensus:
+        start = functools.partial(target.through, plan)
+        what = f"{target.backend} among {name_ranks(self.info.members)}"
+        place = target.rank, target.size, target.device
+        return CollectiveConsensus(start, *place, what, AFTER_CHECK_IN, deadline)
 
     def _adopt(self, state: GroupState, result: ProbeResult, plan: Plan) -> None:
         self.results[plan.device] = result

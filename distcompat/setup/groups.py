@@ -22,13 +22,20 @@ from distcompat.patches.registry import GroupState
 from distcompat.planning.plan import Plan
 from distcompat.probe import ordinary
 from distcompat.probe.config import ProbeConfig
-from distcompat.probe.consensus import Consensus, abandoning, errors_by_rank
-from distcompat.probe.result import TURNED_OFF, ProbeResult, for_subgroup
+from distcompat.probe.consensus import (
+    AFTER_CHECK_IN,
+    AT_ATTACH,
+    AT_CHECK_IN,
+    Consensus,
+    abandoning,
+    errors_by_rank,
+)
+from distcompat.probe.result import NO_DATA, TURNED_OFF, ProbeResult, for_subgroup
 from distcompat.setup import backend_choice, unagreed, verification
 from distcompat.setup.check_in import assumed_config, check_in
 from distcompat.setup.group_prober import GroupProber, probe_failed
 from distcompat.setup.private_probe import PrivateProbe
-from distcompat.setup.services import Agreement, Services, device_for_consensus
+from distcompat.setup.services import Agreement, Services
 
 if TYPE_CHECKING:
     from distcompat.xla.setup import XlaSetup
@@ -81,10 +88,12 @@ class GroupSetup:
     ) -> Agreement:
         inherited = None
         try:
+            if process_groups.is_made_by_torch(group):
+                self.services.job.name(group, "set-up")
             if info.is_traced:
                 self._xla().meshes.bind(group)
             inherited = None if is_attached else self._inherited(info)
-            agreement = inherited or self._agree(group, info)
+            agreement = inherited or self._agree(group, info, is_attached)
             state = self._state(group, info, agreement, is_in_use)
         except DistCompatError:
             raise
@@ -133,7 +142,7 @@ class GroupSetup:
             )
         return job.subgroups[kind]
 
-    def _agree(self, group: Group, info: GroupInfo) -> Agreement:
+    def _agree(self, group: Group, info: GroupInfo, is_attached: bool) -> Agreement:
         services = self.services
         if process_groups.moves_no_data(group):
             return Agreement(info.backends, notes=("Left alone: a fake backend moves no data.",))
@@ -142,8 +151,8 @@ class GroupSetup:
             state = self._xla().set_up(group, timeout)
             return Agreement(info.backends, plans=state.plans, notes=state.notes)
         # Ranks that share a HashStore are threads, so none lacks the import; or they do not exist.
-        in_process = info.has_store and process_groups.has_store_in_process(group)
-        consensus = services.consensus(group, info, device_for_consensus(info))
+        in_process = info.has_store and process_groups.is_in_process(services.job.store_for(group))
+        consensus = services.consensus(group, info, self._advice(is_attached))
         with abandoning(consensus, timeout):
             try:
                 wait = _THREAD_TIMEOUT if in_process else math.inf
@@ -172,6 +181,13 @@ class GroupSetup:
         results = {device: result for device, (result, _) in found.items()}
         notes += (*config.differences, *probe.failures)
         return Agreement(info.backends, config, results, plans, tuple(notes))
+
+    def _advice(self, is_attached: bool) -> str:
+        """Return what to say of a member that does not check in."""
+        if is_attached:
+            return AT_ATTACH
+        world = self.services.job.world
+        return AFTER_CHECK_IN if world and world.results else AT_CHECK_IN
 
     def _lateness(self, info: GroupInfo) -> float:
         """How late a member may be. Under lazy init, the group's timeout does not bound that."""
@@ -230,8 +246,9 @@ class GroupSetup:
         if config.verify:
             verification.start(self.services, group, info, state, config)
         state.orders = {kind: CallOrder(kind) for kind, p in plans.items() if p.traits.orders_calls}
-        if in_place:
-            results = {device: agreement.results[device] for device in in_place}
+        results = {device: agreement.results[device] for device in in_place}
+        results = {device: one for device, one in results.items() if one.skipped != NO_DATA}
+        if results:
             state.prober = GroupProber(self.services, info, config, results, is_in_use)
         return state
 

@@ -49,9 +49,8 @@ _CPU_STALL = 10.0
 _SLACK = 2.0
 _MOST_REPLANS = 4
 
-_NO_DEVICE = (
-    "the ranks have not each chosen a device yet, so the catalogue decides. For a probe, set the "
-    "device before init_process_group, or pass it device_id=."
+_ONLY_ON_THE_HOST = (
+    "it copies these tensors to the host, so its gaps there count here too, with the catalogue's."
 )
 
 
@@ -66,19 +65,24 @@ class PrivateProbe:
     def __post_init__(self) -> None:
         self._backends = {kind: self.info.backends[kind] for kind in self.info.private_devices}
         self._chosen = [kind for kind in self.config.devices if kind in self._backends]
+        if not self.services.thorough:
+            # Most jobs give gloo no CUDA tensor. Each call with one makes the host wait, and in
+            # torch 2.10 gloo's threads then open a context on GPU 0. So only the doctor tries them.
+            self._chosen = [kind for kind in self._chosen if kind == "cpu"]
         self._team = next((t for t in self.config.teams if self.info.rank in t), None)
         self._probers = [rank for team in self.config.teams for rank in team]
-        self._is_cpu_only = self._chosen == ["cpu"]
+        self._is_cpu_only = set(self._chosen) <= {"cpu"}
         timeout = self.services.timeout(self.info)
         most = _CPU_BUDGET if self._is_cpu_only else _ACCELERATOR_BUDGET
         self._budget = min(max(timeout, _LEAST_BUDGET), most)
         self.consensus_timeout = max(timeout, self._budget) + _SLACK
         self._private: Group = None
+        self._lacking: list[str] = []
         self.failures: list[str] = []
 
     def run(self, known: dict[str, ProbeResult]) -> dict[str, tuple[ProbeResult, Plan]]:
         """The result and plan for each device type. What went wrong on the way is in `failures`."""
-        results = {kind: ProbeResult({}, skipped=_NO_DEVICE) for kind in self._backends} | known
+        results = {kind: ProbeResult({}, skipped=_ONLY_ON_THE_HOST) for kind in self._backends} | known
         wanted = [kind for kind in self._chosen if kind not in known]
         is_stuck = True
         try:
@@ -87,6 +91,7 @@ class PrivateProbe:
                 quiet.without_preemption() if wanted == ["cpu"] else nullcontext(),
             ):
                 if wanted:
+                    self._find_lacking([kind for kind in wanted if kind != "cpu"])
                     results |= self._measure(wanted)
                 results = {kind: self._or_sibling(kind, results) for kind in results}
                 found = {kind: (r, self._plan(kind, r)) for kind, r in results.items()}
@@ -99,6 +104,25 @@ class PrivateProbe:
                 process_groups.destroy_private_group(self._private, is_stuck)
             self._private = None
         return found
+
+    def _find_lacking(self, accelerators: list[str]) -> None:
+        """Agree on the dtypes that a team member's device cannot hold.
+
+        This must follow the check-in, which tells whether each rank has a device of its own.
+        """
+        if not accelerators:
+            return
+        dtypes = [name for name in self.config.dtypes if name not in selection.EXPERIMENTAL]
+        own: list[str] = []
+        for kind in accelerators if self._team else ():
+            if device := devices.chosen_device(kind, self.info.bound_device):
+                own += runner.dtypes_lacking(device, dtypes)
+        self._lacking = self.consensus.agree(
+            own,
+            lambda all: sorted(set().union(*all.values())),
+            self.consensus_timeout,
+            self._probers,
+        )
 
     def _or_sibling(self, device: str, results: dict[str, ProbeResult]) -> ProbeResult:
         """Without a probe of its own, a device distrusts what its backend got wrong on another."""
@@ -116,7 +140,7 @@ class PrivateProbe:
     def _scope(self, device: str, team: list[int], thorough: bool) -> selection.Scope:
         grid, is_cpu = self.config.grid, device == "cpu"
         avoided = () if thorough else traits_of(self._backends[device]).not_probed_at_init
-        lacks = [] if is_cpu else self.config.lacks
+        lacks = [] if is_cpu else self._lacking
         never = frozenset(cell for cell in grid.cells() if cell.dtype in lacks)
         return selection.Scope(grid, len(team), thorough, not is_cpu, avoided, never)
 

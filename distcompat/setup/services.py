@@ -1,10 +1,13 @@
 """What the set-up of every group shares: the patches, the job's memory, and the way to the user."""
 
 import functools
+import hashlib
 import logging
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -51,6 +54,31 @@ class Job:
     private: dict[tuple[str, str], ProbeResult] = field(default_factory=dict)
     in_place: dict[tuple[str, str], dict[Shape, ProbeResult]] = field(default_factory=dict)
     """Both by backend and device type."""
+    _names: "weakref.WeakKeyDictionary[Group, str]" = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    _named: Counter[str] = field(default_factory=Counter)
+
+    def name(self, group: Group, series: str) -> None:
+        """Name a group by its ranks, and by how many groups of those ranks came before it.
+
+        torch's own name may differ between its members, or be a sibling's too. Every member must
+        name the groups of one ``series`` in the same order. A group keeps its first name.
+        """
+        if group not in self._names:
+            ranks = repr(sorted(process_groups.members(group))).encode()
+            kind = f"{series}/{hashlib.sha256(ranks).hexdigest()[:16]}"
+            self._names[group] = f"{kind}/{self._named[kind]}"
+            self._named[kind] += 1
+
+    def store_for(self, group: Group) -> Any:
+        """Return where a group's members meet: for a named subgroup, in the default store."""
+        world = process_groups.default_group()
+        if group is world or group not in self._names:
+            return process_groups.store(group)
+        return process_groups.prefixed(
+            f"distcompat/{self._names[group]}", process_groups.store(world)
+        )
 
 
 @dataclass
@@ -76,15 +104,18 @@ class Services:
         return self.settings().timeout or info.timeout
 
     def consensus(
-        self, group: Group, info: GroupInfo, device: torch.device, is_mid_job: bool = False
+        self, group: Group, info: GroupInfo, advice: str, is_mid_job: bool = False
     ) -> Consensus:
-        what = ",".join(dict.fromkeys(info.backends.values()))
+        """Return a way to agree that sends nothing on the group, unless it has no store."""
         if info.has_store:
             has_died = functools.partial(process_groups.is_connection_closed, group, info)
-            store = process_groups.store(group)
-            return StoreConsensus(store, info.rank, info.members, what, has_died, is_mid_job)
+            store, members = self.job.store_for(group), info.members
+            return StoreConsensus(
+                store, info.rank, members, info.backend_names, has_died, is_mid_job, advice
+            )
         start = functools.partial(self.methods.send, group)
-        return CollectiveConsensus(start, info.rank, info.size, device, what)
+        place = info.rank, info.size, device_for_consensus(info)
+        return CollectiveConsensus(start, *place, info.backend_names, advice)
 
     def patch(self, group: Group, plans: Iterable[Plan], probes_later: Iterable[str] = ()) -> None:
         """On the device types that are probed later, any collective may turn out to need it."""

@@ -20,6 +20,7 @@ from distcompat.faults.traits import traits_of
 from distcompat.patches.registry import GroupState
 from distcompat.planning.plan import Plan, make_plan
 from distcompat.probe.collective_consensus import CollectiveConsensus
+from distcompat.probe.consensus import AT_ATTACH
 from distcompat.setup.services import Services, device_for_consensus
 
 _SURE = (
@@ -69,7 +70,8 @@ def find_members(services: Services, group: Group) -> GroupInfo:
         return info
     # A wrapper such as torchft's says that every member is rank 0. The order of a gather tells.
     send, token = functools.partial(services.methods.send, group), uuid.uuid4().hex
-    consensus = CollectiveConsensus(send, 0, size, device_for_consensus(info), "this group")
+    device = device_for_consensus(info)
+    consensus = CollectiveConsensus(send, 0, size, device, "this group", AT_ATTACH)
     return replace(info, rank=consensus.exchange(token, services.timeout(info)).index(token))
 
 

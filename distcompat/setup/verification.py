@@ -71,13 +71,19 @@ def _unsettled(
 
 def _destroy(services: Services, original: Callable[..., Any], group: Any = None) -> Any:
     is_world = group is None or group is process_groups.default_group()
+    for live in groups_of(None):  # The creation of those from split_group was not seen.
+        services.job.name(live, "split")
     chosen = [g for g in groups_of(None) if is_world or g is group]
     is_failing, world = _is_failing(), process_groups.default_group()
     # The others may be waiting for this rank in a call on another group, which must not time out.
     share = process_groups.timeout_of(world) / 4 if world is not None else _PATIENCE
     deadline = time.monotonic() + min(_PATIENCE, services.settings().timeout or share)
     pending = {group: state for group, state, _ in _unsettled(services, chosen)}
-    present = [g for g, state in pending.items() if _all_come(g, state, deadline, is_failing)]
+    present = [
+        one
+        for one, state in pending.items()
+        if _all_come(services, one, state, deadline, is_failing)
+    ]
     if len(present) < len(pending) and not is_failing:
         services.warn(
             "Not every rank came to destroy_process_group, so the last calls are not verified. "
@@ -98,13 +104,15 @@ def _is_failing() -> bool:
     return error is not None or hasattr(sys, "last_value")
 
 
-def _all_come(group: Group, state: GroupState, deadline: float, declines: bool) -> bool:
+def _all_come(
+    services: Services, group: Group, state: GroupState, deadline: float, declines: bool
+) -> bool:
     if state.store_key is None:
         return not declines  # MPI, whose ranks must all come to its own end anyway.
     # Members that have made different numbers of calls could not settle them.
     calls = "/".join(str(verifier.calls) for verifier in state.verifiers.values())
     with contextlib.suppress(RuntimeError):  # The store's host may have left.
-        store = process_groups.prefixed_store(state.store_key, group)
+        store = process_groups.prefixed(state.store_key, services.job.store_for(group))
         declines |= bytes(store.compare_set("calls", "", calls)).decode() != calls
         seconds = None if declines else deadline - time.monotonic()
         return attendance.all_come(store, group.size(), seconds)

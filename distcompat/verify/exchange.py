@@ -78,7 +78,8 @@ class Link:
         module = devices.stream_module(self.device.type)
         with modes.unobserved(), contextlib.ExitStack() as stack:
             if module is not None:
-                stack.enter_context(module.stream(side_stream(module, self.device, "verify")))
+                stream = side_stream(module, self.device, "verify")
+                stack.enter_context(devices.on_stream(stream, self.device))
             yield
 
     def row(self, records: list[Tensor], turn: int) -> Tensor:

@@ -160,11 +160,10 @@ class XlaSetup:
 
     def _check_in(self, world: Group, timeout: float) -> None:
         """Name a rank that lacks the import, which a graph that waits for it cannot."""
-        if runtime.local_replicas() > 1 and not process_groups.has_store_in_process(world):
+        store = process_groups.store(world)
+        if runtime.local_replicas() > 1 and not process_groups.is_in_process(store):
             return  # The threads share one connection to the store, which a wait would block.
-        consensus = StoreConsensus(
-            process_groups.store(world), world.rank(), process_groups.members(world), "xla"
-        )
+        consensus = StoreConsensus(store, world.rank(), process_groups.members(world), "xla")
         try:
             with contextlib.closing(consensus):
                 consensus.agree(None, len, timeout)
@@ -220,9 +219,8 @@ class XlaSetup:
         world, wants_probe = process_groups.default_group(), self._settings().probe
         if world is not None and world in self._with_store:
             wait = min(timeout, _PARTIAL_TIMEOUT) if is_partial else timeout
-            store = process_groups.prefixed_store(
-                f"distcompat/{self._with_store[world]}/{topic}", world
-            )
+            prefix = f"distcompat/{self._with_store[world]}/{topic}"
+            store = process_groups.prefixed(prefix, process_groups.store(world))
             all_come = attendance.all_come(store, world.size(), wait if wants_probe else None)
         else:
             # Only Neuron runs a graph in which some replicas have no group.

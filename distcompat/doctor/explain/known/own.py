@@ -73,11 +73,23 @@ ERRORS = (
         role=Role.WAITING,
         meaning="A call of distcompat's probe did not finish, so the group cannot be used.",
         causes=(
-            "A member has died, or lacks the import. Read the other ranks' logs.",
+            "A member has died. Read the other ranks' logs.",
             "The backend cannot connect, or hangs on one of the probe's calls. If the job "
             "runs with DISTCOMPAT_PROBE=0, it is the call: report that.",
         ),
         next=commands.IN_THE_JOB,
+    ),
+    KnownError(
+        id="distcompat-member-absent",
+        signs=("A group's first collective waits for every member",),
+        role=Role.WAITING,
+        meaning="A member of a group did not come to the collective in which distcompat probes it.",
+        causes=(
+            "It has died, or is slow. Read its log.",
+            "It is in another call, and waits there for a rank that has made this one. Make the "
+            "groups' first collectives in the same order on all ranks, or set DISTCOMPAT_PROBE=0.",
+        ),
+        next=commands.WHOLE_LOG,
     ),
     KnownError(
         id="distcompat-ranks-missing",

@@ -1,0 +1,39 @@
+"""Copies between the host and a device that make the host wait as little as they can.
+
+``tensor.cpu()`` and ``tensor.to(device)`` each wait for the stream, and raise under
+``torch.cuda.set_sync_debug_mode("error")``. These wait once, for an event, which that mode allows.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from distcompat.c10d import devices
+
+_PINS_MEMORY = ("cuda", "xpu")  # Without pinned memory, a copy to the host blocks on these.
+_ALIGNMENT = 16
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Queue a copy of a CPU tensor on the current stream. Keep ``tensor`` until that has run."""
+    return tensor.to(device, non_blocking=devices.stream_module(device.type) is not None)
+
+
+def to_host(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """Return the values of these tensors of ``device`` on the CPU, after the current stream."""
+    module = devices.stream_module(device.type)
+    if module is None or not tensors:
+        return [tensor.cpu() for tensor in tensors]
+    padded = [tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors]
+    pins = device.type in _PINS_MEMORY
+    buffer = torch.empty(sum(padded), dtype=torch.uint8, device="cpu", pin_memory=pins)
+    copies = []
+    for tensor, start in zip(tensors, itertools.accumulate(padded, initial=0), strict=False):
+        copy = buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        copies.append(copy.copy_(tensor, non_blocking=True))
+    copied = module.Event()
+    copied.record(module.current_stream(device))
+    copied.synchronize()
+    return copies
