@@ -4,7 +4,7 @@
 
 It exits 1 if a test passes only on stock torch, or draws a complaint from the mock only with
 distcompat. torch's tests need the package expecttest. They set no device before init, so the probe
-runs in a test's first collective on the GPU, and not at all in a test that has none.
+may wait for a test's first collective on the GPU, and never run in a test that has none.
 """
 
 import argparse
