@@ -39,7 +39,7 @@ STACKS = {
 }
 
 # With BRIEF=1, after make test: what fits into CI's time. These are words for pytest's -k.
-EVERYWHERE = "test_probe.py or test_layers.py or test_chains.py or test_random_calls"
+EVERYWHERE = "test_probe.py or test_layers.py or test_callbacks.py or test_random_calls"
 BRIEF = {
     "2.1": "test_collectives.py or test_paths.py or test_verify.py or xla or real_mpiexec",
     "2.6": "test_collectives.py or test_paths.py or test_verify.py",

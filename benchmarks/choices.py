@@ -1,6 +1,6 @@
 """Where a gap has several routes: each beside the one that the plan takes.
 
-The costs in ``planning/rewrites.py`` come from here. They are fixed, so all ranks choose alike.
+The costs in ``plan/rewrites.py`` come from here. They are fixed, so all ranks choose alike.
 """
 
 import dataclasses
@@ -12,11 +12,11 @@ import torch.distributed as dist
 from harness import KIB, MIB, Switch, answer, join, launch, ratio, size_name, table
 
 from distcompat.api import install
-from distcompat.core.cells import Cell, Collective, Op, TensorTrait
-from distcompat.core.verdicts import verdict_of
-from distcompat.patches.registry import GroupState
-from distcompat.planning.plan import Step
-from distcompat.planning.rewrites import rewrites
+from distcompat.groups.state import GroupState
+from distcompat.plan.cells import Cell, Collective, Op, TensorTrait
+from distcompat.plan.plan import Step
+from distcompat.plan.rewrites import rewrites
+from distcompat.plan.verdicts import verdict_of
 
 SIZES = (64 * KIB, 32 * MIB)
 SECONDS = 0.5

@@ -13,7 +13,7 @@ from training import build
 
 import distcompat
 from distcompat.api import install
-from distcompat.core.cells import Collective
+from distcompat.plan.cells import Collective
 from distcompat.verify import exchange, verifier
 from distcompat.verify.check import words_for
 

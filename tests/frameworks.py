@@ -76,7 +76,7 @@ def fabric():
 
 if __name__ == "__main__":
     steps = list(globals()[sys.argv[1]]())
-    is_on = "distcompat.setup.hooks" in sys.modules
+    is_on = "distcompat.groups.hooks" in sys.modules
     print(json.dumps({"steps": steps, "backend": SIZE > 1 and dist.get_backend(), "on": is_on}))
     if SIZE > 1:
         dist.barrier()

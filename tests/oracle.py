@@ -399,8 +399,13 @@ class Run:
         slack = 0 if self.dtype.itemsize == 1 else 2 * torch.finfo(self.dtype).eps
         if abs(got - wanted) <= slack * abs(wanted):
             return True
-        is_nccl = "nccl" in dist.get_backend(self.group) and str(self.device).startswith("cuda")
-        return is_nccl and abs(got - exact) <= rounding.nccls_error(op, terms, self.dtype)
+        backend = dist.get_backend(self.group)
+        is_nccl = "nccl" in backend and str(self.device).startswith("cuda")
+        # Where a step after would cost the overlap, the fallback for AVG divides first too.
+        divides_first = op == "AVG" and "all_reduce" in self.case.collective and backend != "gloo"
+        return (is_nccl or (divides_first and self.dtype.itemsize > 1)) and abs(
+            got - exact
+        ) <= rounding.nccls_error(op, terms, self.dtype)
 
 
 def random_cases(seed, count):

@@ -38,7 +38,7 @@ _context.set_forkserver_preload(
         "torch.distributed.tensor",
         "torch._dynamo",
         "torch.distributed.checkpoint",
-        "distcompat.setup.groups",
+        "distcompat.groups.setup",
         "distcompat.api.report",
     ]
 )

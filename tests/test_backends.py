@@ -214,7 +214,7 @@ def test_a_backend_that_moves_no_data_is_left_alone():
 
 
 def no_other_ranks(rank):
-    from distcompat.setup import groups
+    from distcompat.groups import setup as groups
 
     groups._THREAD_TIMEOUT = 0.2
     standins.register("hollow", done, extra={"__init__": hollow_init})
@@ -243,7 +243,7 @@ def several_backends(rank, install_first):
     groups = [dist.new_group(ranks, backend="summing") for ranks in members]
     distcompat.install()
     assert len(created) == sum(rank in ranks for ranks in members)
-    probes = [index for index, group in enumerate(groups) if group in probed]
+    probes = [index for index, group in enumerate(groups) if probed.count(group) > 30]
     cases = [Case("all_reduce", "MAX"), Case("reduce_scatter", "AVG"), Case("reduce", "PREMUL_SUM")]
     found = failures(cases)
     for ranks, group in zip(members, groups, strict=True):
@@ -256,9 +256,9 @@ def several_backends(rank, install_first):
 
 
 @pytest.mark.parametrize("install_first", [True, False])
-def test_each_backend_has_its_own_verdicts_and_the_first_member_decides(install_first):
-    # [0, 1] is probed although [1, 2] has been, as rank 0 was not there. [1, 2] is probed once.
-    probes = [[2, 3], [1, 2, 3], [0, 1, 3]]
+def test_each_backend_has_its_own_verdicts_which_any_member_passes_on(install_first):
+    # [0, 1] is not probed, since rank 1 has seen a pair. [1, 2] is probed once.
+    probes = [[3], [1, 3], [0, 1, 3]]
     assert run(several_backends, 3, install_first) == [("", own) for own in probes]
 
 

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from distcompat.c10d.spelling import LOCAL_GRID
-from distcompat.core.calls import TORCH_DTYPES
-from distcompat.core.cells import Cell
-from distcompat.core.verdicts import NATIVE
 from distcompat.fallbacks import executor
 from distcompat.fallbacks.pending import Pending
 from distcompat.faults import catalogue
 from distcompat.faults.fault import Condition, Situation
-from distcompat.planning.plan import make_plan
+from distcompat.plan.calls import TORCH_DTYPES
+from distcompat.plan.cells import Cell
+from distcompat.plan.plan import make_plan
+from distcompat.plan.verdicts import NATIVE
 from distcompat.probe.cases import Case, Trial
 from distcompat.xla.probe import CELLS as XLA_CELLS
 

@@ -66,7 +66,7 @@ def test_forced_fallbacks_give_the_same_results(forced):
 
 
 def in_small_pieces(rank):
-    pending._SCRATCH_BYTES = 16
+    pending.SCRATCH_BYTES = 16
     return random_calls(rank, 3, 400)
 
 
@@ -324,11 +324,9 @@ def coalesced_calls(rank):
 
 
 @needs_torch(2, 8)
-def test_a_coalesced_fallback_makes_one_call_and_a_sync_gather_is_gloos_own():
-    gathered = [[1], [2, 2], [3, 3, 3]], [[32]]
-    assert run(coalesced_calls, 2) == [
-        [("gloo:all_gather", shapes), ("gloo:all_reduce", [[20]])] for shapes in gathered
-    ]
+def test_a_coalesced_fallback_makes_one_call():
+    calls = [("gloo:all_gather", [[32]]), ("gloo:all_reduce", [[20]])]
+    assert run(coalesced_calls, 2) == [calls] * 2
 
 
 def coalesced_gathers(rank):

@@ -14,8 +14,6 @@ from ranks import holdings, init, needs_torch, premul, run, run_script
 import distcompat
 from distcompat.api import install
 from distcompat.c10d import arguments
-from distcompat.fallbacks import executor
-from distcompat.patches import lookup, shortcut
 from distcompat.probe import store_consensus
 
 pytestmark = pytest.mark.extended
@@ -30,56 +28,37 @@ def wrapped_and_parsed(rank):
         parsed.append(collective) or parse(collective, *rest)
     )
     a, b = torch.ones(4), torch.ones(4)
-    dist.all_reduce(a)
-    dist.broadcast(a, 0)
-    dist.all_gather([a, b], torch.ones(4))
-    dist.all_to_all_single(a, b)
-    dist.reduce(a, 0, premul(2.0))
+    for _ in range(2):
+        parsed.clear()
+        dist.all_reduce(a)
+        dist.broadcast(a, 0)
+        dist.all_gather([a, b], torch.ones(4))
+        dist.all_to_all_single(a, b)
+        dist.reduce(a, 0, premul(2.0))
     return parsed
 
 
-def test_barrier_has_no_wrapper_and_a_native_call_is_not_parsed():
+def test_barrier_has_no_wrapper_and_a_native_call_is_parsed_only_once():
     assert run(wrapped_and_parsed, 2) == [["reduce"]] * 2
 
 
-def is_known_op(known, options):
-    return known.ops and hash(options.reduceOp) in known.ops
-
-
 def second_opinions(rank):
-    """Every answer of the shortcut and of the cache is put to the executor again."""
-    real_lookup, agreed = lookup.repair_for, collections.Counter()
-
-    def checking(collective, read):
-        def checked(args):
-            state, tensor = install.current().registry.bound(dist.group.WORLD), read(args)
-            known = tensor is not None and shortcut.native_for(state, collective, tensor)
-            if known and state.plans and (known.is_always or is_known_op(known, args[-1])):
-                method = "recv_anysource" if collective == "recv" and len(args) == 2 else ""
-                call, _ = arguments.parse(collective, method, (rank, 2), args, {})
-                assert not executor.needs_repair(state.plans["cpu"], call)
-                agreed["shortcut"] += 1
-            return tensor
-
-        return checked
-
-    def both_ways(group, state, call, told):
-        agreed["cache"] += executor.cache_key(call) in state.repairs
-        found, plan = real_lookup(group, state, call, told), state.plans["cpu"]
-        needs = call.collective in plan.wrapped and executor.needs_repair(plan, call)
-        assert found == ((plan, executor.choose_repair(plan, call)) if needs else None)
-        return found
-
-    shortcut.READERS |= {name: checking(name, read) for name, read in shortcut.READERS.items()}
-    lookup.repair_for = both_ways
+    """Each call is made twice, and the second time with nothing remembered."""
     init()
-    assert not oracle.failures(oracle.random_cases(8, 1500))
-    return agreed
+    decisions, counts = install.current().registry.decisions, []
+    for forgets in (False, True):
+        before = collections.Counter(distcompat.report().fallback_counts)
+        for case in oracle.random_cases(8, 700):
+            if forgets:
+                decisions.clear()
+            assert not oracle.failures([case])
+        counts.append(collections.Counter(distcompat.report().fallback_counts) - before)
+    return counts
 
 
-def test_the_shortcut_and_the_cache_say_what_the_executor_would():
-    for agreed in run(second_opinions, 2):
-        assert agreed["shortcut"] > 20 and agreed["cache"] > 20
+def test_a_remembered_decision_is_the_one_that_would_be_taken():
+    for remembered, afresh in run(second_opinions, 2):
+        assert remembered == afresh and afresh.total() > 100
 
 
 def one_shape_in_every_guise(rank):
@@ -110,7 +89,7 @@ def long_run(rank):
         for length in range(1, 500):  # Shapes that never repeat.
             dist.broadcast(torch.ones(500 * part + length, dtype=torch.int16), 0)
         held.append(holdings()[1:])
-    remembered = install.current().registry.bound(dist.group.WORLD).repairs
+    remembered = install.current().registry.decisions
     return held, len(remembered), sum(distcompat.report().fallback_counts.values())
 
 
@@ -154,7 +133,7 @@ def test_a_ranks_store_calls_do_not_depend_on_the_size_of_the_job(monkeypatch):
 
 LIGHT = """
 import sys, distcompat.auto
-late = ("faults.catalogue", "probe", "planning", "fallbacks", "setup.groups")
+late = ("faults.catalogue", "probe", "plan.plan", "fallbacks", "groups.setup")
 assert not [name for name in late if f"distcompat.{name}" in sys.modules]
 import torch, torch.distributed as dist
 exec(sys.argv[1])
@@ -185,7 +164,7 @@ def remembered_kernels(rank):
     for _ in range(2):
         gathered = funcol.all_gather_tensor(torch.full((1, 2), rank), 0, dist.group.WORLD)
         assert gathered.tolist() == [[0, 0], [1, 1]] and summed() == [1, 1]
-    before = distcompat.report().fallback_counts, len(install.current().registry.stock_kernels)
+    before = distcompat.report().fallback_counts, len(install.current().registry.decisions)
     os.environ["DISTCOMPAT_FORCE"] = "avg"
     distcompat.attach(dist.group.WORLD)
     return before, summed(), distcompat.report().fallback_counts

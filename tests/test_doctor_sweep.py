@@ -13,13 +13,13 @@ from doctor_ranks import KIB, MIB, examine, found, status
 from ranks import TORCH, init, needs_torch, run
 from vendors import VENDORS
 
-from distcompat.core.cells import Collective
 from distcompat.doctor import probe_findings
 from distcompat.doctor.report import DoctorReport
 from distcompat.doctor.stages import Stage
 from distcompat.doctor.sweep import calls, schedule, table, witnesses
 from distcompat.doctor.sweep.orders import Reading, Series
 from distcompat.errors import ProbeError
+from distcompat.plan.cells import Collective
 from distcompat.probe.in_place import InPlaceProbe
 
 one_stack = pytest.mark.stack_independent

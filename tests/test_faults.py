@@ -17,10 +17,11 @@ from test_lifecycle import snapshot
 
 import distcompat
 from distcompat.c10d import process_groups
-from distcompat.patches import functional
+from distcompat.groups import setup as groups
+from distcompat.intercept import functional
+from distcompat.probe import private as private_probe
 from distcompat.probe import runner, selection, store_consensus
 from distcompat.probe.store_consensus import StoreConsensus
-from distcompat.setup import groups, private_probe
 
 pytestmark = pytest.mark.extended
 

@@ -15,7 +15,7 @@ from ranks import ROOT, run, run_script
 from torch.nn.parallel import DistributedDataParallel
 
 import distcompat
-from distcompat.planning.advice import advice_in, right_up_to
+from distcompat.plan.advice import advice_in, right_up_to
 
 pytestmark = pytest.mark.stack_independent
 

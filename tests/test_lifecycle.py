@@ -14,7 +14,7 @@ from torch.distributed import all_reduce, init_process_group
 from vendors import VENDORS
 
 import distcompat
-from distcompat.patches import ddp
+from distcompat.integrations import ddp
 
 pytestmark = pytest.mark.extended
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from distcompat.c10d.spelling import LOCAL_GRID
-from distcompat.core.cells import DTYPES, MEANINGFUL, Cell, Collective, Grid, Kind, Op, TensorTrait
-from distcompat.core.fallback_names import Fallback
-from distcompat.core.verdicts import NATIVE, Status, Verdict, verdict_of
-from distcompat.planning.plan import make_plan
+from distcompat.plan.cells import DTYPES, MEANINGFUL, Cell, Collective, Grid, Kind, Op, TensorTrait
+from distcompat.plan.fallback_names import Fallback
+from distcompat.plan.plan import make_plan
+from distcompat.plan.verdicts import NATIVE, Status, Verdict, verdict_of
 from distcompat.probe import arithmetic, selection
 from distcompat.probe.cases import Case
 from distcompat.probe.config import RankInfo, configure

@@ -21,9 +21,9 @@ from ranks import TORCH, captured_log, init, needs_torch, premul, premul_works, 
 
 import distcompat
 from distcompat.c10d.spelling import LOCAL_GRID
-from distcompat.core.cells import COALESCED_GATHERS
 from distcompat.faults import catalogue
 from distcompat.faults.fault import Situation
+from distcompat.plan.cells import COALESCED_GATHERS
 from distcompat.probe import runner, selection
 from distcompat.probe.deadline import Deadline
 

@@ -63,31 +63,33 @@ def test_the_demo_shows_the_failure_and_then_matching_losses():
     assert "The losses match" in output
 
 
-BASE = {"errors", "core", "environment"}
-PURE = {*BASE, "faults", "planning"}
-TOOLS = {*PURE, "torch", "c10d", "fallbacks", "probe"}
+BASE = {"errors", "plan", "environment", "faults"}
+TOOLS = {*BASE, "torch", "c10d", "fallbacks", "probe"}
+STATE = {"groups.state", "groups.registry", "groups.repairs"}
+"""What is kept about groups lies below the rest of its folder, which sets them up."""
 MAY_IMPORT = {
     "errors": set(),
-    "core": {"torch"},
-    "environment": BASE,
+    "plan": {*BASE, "torch"},
+    "environment": {"errors", "plan"},
     "faults": BASE,
-    "planning": {*BASE, "faults"},
-    "c10d": {*BASE, "faults", "torch"},
+    "c10d": {*BASE, "torch"},
     "fallbacks": TOOLS - {"probe"},
     "probe": TOOLS,
     "verify": TOOLS - {"probe"},
-    "patches": {*TOOLS, "verify"} - {"probe"},
-    "xla": {*TOOLS, "patches"},
-    "setup": {*TOOLS, "verify", "patches", "xla"},
-    "api": {*TOOLS, "patches", "setup"},
+    "intercept": {*TOOLS, *STATE, "verify"} - {"probe"},
+    "integrations": {*TOOLS, *STATE, "intercept"} - {"probe"},
+    "xla": {*TOOLS, *STATE, "intercept", "integrations"},
+    "groups": {*TOOLS, "verify", "intercept", "integrations", "xla"},
+    "api": {*TOOLS, "groups"},
     "doctor": {*TOOLS, "api"},
-    "cli": {*PURE, "patches", "api", "doctor"},
+    "cli": {*BASE, "intercept", "api", "doctor"},
     "auto": {"api"},
     "autoload": {"api"},
     "torchtitan": {"api"},
     "__init__": {"errors", "api"},
     "__main__": {"cli"},
 }
+TOUCH_INTERNALS = ("c10d", "intercept", "integrations", "xla")
 
 
 def imports():
@@ -114,7 +116,7 @@ def imports():
 def test_each_folder_imports_only_those_below_it():
     for module, imported in imports().items():
         folder = module.partition(".")[0]
-        folders = {name.partition(".")[0] for name in imported}
+        folders = {name.partition(".")[0] for name in imported - MAY_IMPORT[folder]}
         assert folders - {folder} <= MAY_IMPORT[folder], module
 
 
@@ -123,7 +125,7 @@ def test_torchs_internals_are_touched_only_in_the_folders_that_say_so():
         if file.parent.name == "known":  # It quotes torch's messages, and may not import torch.
             assert not re.search(r"^\s*(?:import|from) torch\b", file.read_text(), re.M), file
         # That file is the text of a reproducer, which must run without distcompat.
-        elif file.parent.name not in ("c10d", "patches", "xla") and file.name != "script_parts.py":
+        elif file.parent.name not in TOUCH_INTERNALS and file.name != "script_parts.py":
             found = re.findall(r"\b(?:torch|dist)\._[a-zA-Z]\w*|distributed_c10d", file.read_text())
             assert not found, file
 

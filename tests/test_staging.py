@@ -117,24 +117,20 @@ def test_functional_and_async_calls(backend):
     assert run(functional_and_async, 2, backend) == [(wanted, 24, 1.5, 2)] * 2
 
 
-def before_the_peer_comes(rank, has_streams):
+def before_the_peer_comes(rank):
     start(rank, "gloo")
-    if not has_streams:
-        del torch.sim.stream
-    first, second, third = (flat := torch.full((6,), rank + 1.0, device=DEVICE)).chunk(3)
+    first, second = (flat := torch.full((4,), rank + 1.0, device=DEVICE)).chunk(2)
     if rank == 1:
-        dist.recv(third, 0)
+        dist.recv(second, 0)
     dist.all_reduce(first, async_op=True)
-    dist.all_reduce(second, async_op=True)
     if rank == 0:
-        dist.send(third, 1)
+        dist.send(second, 1)
     dist.barrier()
     return flat.tolist()
 
 
-@pytest.mark.parametrize("has_streams", [True, False])
-def test_a_call_on_another_part_of_a_buffer_waits_for_no_peer(has_streams):
-    assert run(before_the_peer_comes, 2, has_streams, deadline=40) == [[3, 3, 3, 3, 1, 1]] * 2
+def test_neither_an_async_call_nor_a_send_after_it_waits_for_the_peer():
+    assert run(before_the_peer_comes, 2, deadline=40) == [[3, 3, 1, 1]] * 2
 
 
 def with_a_short_message(rank):

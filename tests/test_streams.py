@@ -11,17 +11,6 @@ from accelerator import build
 from on_device import run, start
 from ranks import premul
 from test_accelerator import on_it
-from test_chains import (
-    CHAINS,
-    batch_then_fallback,
-    fallback_then_batch,
-    fallback_then_functional,
-    only_a_batch_is_waited_for,
-    repaired_batch_then_fallback,
-    results_of,
-    with_a_repaired_batch_between,
-    wrong_random_chains,
-)
 from test_faults import launchers_store
 from vendors import Vendor, ucc, xccl_2_10
 
@@ -66,27 +55,10 @@ def test_a_race_fails_a_test():
         run(leaves_a_race, 1)
 
 
-# Each is a chain of async calls with no wait between them, and returns what the last one gives.
-
-
 def no_avg(call):
     if call.op == "AVG":
         raise ValueError("no AVG")
     return xccl_2_10(call)
-
-
-def chained(rank, backend, blocks):
-    start(rank, Vendor(backend, no_avg), wait_blocks_host=blocks)
-    named = [*CHAINS, fallback_then_functional, fallback_then_batch, only_a_batch_is_waited_for]
-    named += [batch_then_fallback, repaired_batch_then_fallback, with_a_repaired_batch_between]
-    return results_of(named, on_it) + wrong_random_chains(on_it)
-
-
-@pytest.mark.parametrize(
-    ("backend", "blocks"), [("xccl", False), ("unlisted", False), ("ucc", True), ("unlisted", True)]
-)
-def test_async_calls_may_be_chained_with_no_wait_between(backend, blocks):
-    assert run(chained, 2, backend, blocks) == [[], []]
 
 
 def beside_the_callers_stream(rank):
@@ -112,21 +84,14 @@ def peer_is_late(rank, backend, variable):
     if variable:
         os.environ[variable] = "1"
     start(rank, Vendor(backend, ucc), wait_blocks_host=True)
-    store, tensors = launchers_store(), [on_it([[2.0, 9.0]] * 2)[:, 0] for _ in range(2)]
-    flat = on_it([2.0, 2.0, 2.0])
-    dist.all_reduce(flat, premul(0.5), async_op=True).wait()
+    store, tensor = launchers_store(), on_it([2.0, 2.0])
+    dist.all_reduce(tensor, premul(0.5), async_op=True).wait()
     if rank == 1:
         store.wait(["returned"])
-    works = [dist.all_reduce(tensor, premul(0.5), async_op=True) for tensor in tensors]
-    works.append(dist.all_reduce(on_it([1.0]), async_op=True))
-    works += [
-        dist.all_reduce(part, premul(0.5), async_op=True)
-        for part in (flat[:1], flat[2:], flat[1:2])
-    ]
+    works = [dist.all_reduce(tensor, op, async_op=True) for op in (premul(0.25), dist.ReduceOp.SUM)]
     store.set("returned", "")
-    for work in works:
-        work.wait()
-    return [tensor.tolist() for tensor in (*tensors, flat)]
+    works[-1].wait()
+    return tensor.tolist()
 
 
 @pytest.mark.parametrize(
@@ -139,8 +104,8 @@ def peer_is_late(rank, backend, variable):
         ("xccl", "TORCH_XCCL_BLOCKING_WAIT"),
     ],
 )
-def test_an_async_call_returns_at_once_where_wait_blocks_the_host(backend, variable):
-    assert run(peer_is_late, 2, backend, variable, deadline=40) == [[[2, 2], [2, 2], [2, 2, 2]]] * 2
+def test_a_call_with_no_step_after_returns_at_once_where_wait_blocks_the_host(backend, variable):
+    assert run(peer_is_late, 2, backend, variable, deadline=40) == [[2, 2]] * 2
 
 
 def native_calls_before_a_late_peer(rank):

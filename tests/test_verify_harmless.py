@@ -16,9 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import distcompat
-from distcompat.core.calls import Call
-from distcompat.core.cells import Cell, Collective, Op
 from distcompat.fallbacks.pending import Pending
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import Cell, Collective, Op
 from distcompat.verify import verifier
 from distcompat.verify.check import Check, Checked, words_for
 from distcompat.verify.digests import digests

@@ -4,7 +4,7 @@ import torch.distributed as dist
 
 from distcompat.api import install
 from distcompat.errors import DistCompatError
-from distcompat.patches.registry import GroupState
+from distcompat.groups.state import GroupState
 
 
 def attach(group: dist.ProcessGroup) -> None:

@@ -12,7 +12,9 @@ from distcompat.api import install
 from distcompat.c10d import process_groups
 from distcompat.c10d.process_groups import Group
 from distcompat.c10d.spelling import LOCAL_GRID, read_op
-from distcompat.core.cells import (
+from distcompat.errors import DistCompatError
+from distcompat.groups.state import GroupState
+from distcompat.plan.cells import (
     DTYPES,
     LAYOUTS,
     REDUCTIONS,
@@ -22,11 +24,9 @@ from distcompat.core.cells import (
     Op,
     TensorTrait,
 )
-from distcompat.core.fallback_names import Fallback
-from distcompat.core.verdicts import TRIED, UNTESTED, Status, Verdict, verdict_of
-from distcompat.errors import DistCompatError
-from distcompat.patches.registry import GroupState
-from distcompat.planning.plan import Plan, make_plan
+from distcompat.plan.fallback_names import Fallback
+from distcompat.plan.plan import Plan, make_plan
+from distcompat.plan.verdicts import TRIED, UNTESTED, Status, Verdict, verdict_of
 
 N = TypeVar("N", bound=Name)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from distcompat.environment.settings import is_switched_off, read_settings, valid_verify
 
 if TYPE_CHECKING:
-    from distcompat.setup.hooks import Installation
+    from distcompat.groups.hooks import Installation
 
 _lock = threading.RLock()
 _current: "Installation | None" = None
@@ -65,7 +65,7 @@ def ensure(thorough: bool = False, defers_errors: bool = False) -> "Installation
 
     if not torch.distributed.is_available():
         return None
-    from distcompat.setup.hooks import Installation
+    from distcompat.groups.hooks import Installation
 
     if not defers_errors:
         read_settings()

@@ -14,8 +14,9 @@ from distcompat.api.capabilities import Capabilities, capabilities, wrapped
 from distcompat.c10d import process_groups, versions
 from distcompat.environment.saved_report import SCHEMA
 from distcompat.errors import counted
-from distcompat.patches.registry import GroupState, Registry
-from distcompat.patches.repairs import RepairCount, repairs_of
+from distcompat.groups.registry import Registry
+from distcompat.groups.repairs import RepairCount, repairs_of
+from distcompat.groups.state import GroupState
 
 _MOST_REPAIRS, _MOST_WARNINGS = 8, 3
 

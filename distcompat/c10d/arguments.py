@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from distcompat.c10d.spelling import read_op
-from distcompat.core.calls import DTYPE_NAMES, Call
-from distcompat.core.cells import POINT_TO_POINT, REDUCTIONS, Cell, Collective, Op
+from distcompat.plan.calls import DTYPE_NAMES, Call
+from distcompat.plan.cells import POINT_TO_POINT, REDUCTIONS, Cell, Collective, Op
 
 _OUTPUT = {"output", "outputs", "outputTensor", "output_tensor", "output_tensors", "output_lists"}
 _INPUT = {"input", "inputs", "inputTensor", "input_tensor", "input_tensors", "input_list"}

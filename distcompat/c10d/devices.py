@@ -1,9 +1,10 @@
 """Which accelerator this rank has chosen. Asking must never start one: that breaks later forks."""
 
 import contextlib
+import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -35,6 +36,12 @@ def is_capturing(device_type: str) -> bool:
     """Whether a graph is being captured. NCCL requires that to be so on all ranks or on none."""
     ask = getattr(vars(torch).get(device_type), "is_current_stream_capturing", None)
     return ask is not None and bool(ask())
+
+
+def graph_class(device_type: str) -> Any:
+    """Return ``torch.cuda.CUDAGraph`` or its like, or None."""
+    graph = getattr(vars(torch).get(device_type), f"{device_type.upper()}Graph", None)
+    return graph if graph is not None and "capture_end" in vars(graph) else None
 
 
 def identity(device_type: str, bound: torch.device | None) -> str | None:
@@ -90,3 +97,27 @@ def on_stream(stream: Any, device: torch.device) -> Iterator[None]:
             contexts.enter_context(module.device(device))
         contexts.enter_context(module.stream(stream))
         yield
+
+
+def current_stream(device: torch.device) -> Any:
+    """Return this thread's current stream on ``device``, or None if it has no streams."""
+    return _stream_getter(device)()
+
+
+@functools.cache
+def _stream_getter(device: torch.device) -> Callable[[], Any]:
+    """Every native call on an accelerator asks, and torch's generic way is the cheapest."""
+    module = stream_module(device.type)
+    if module is None:
+        return lambda: None
+    generic: Any = vars(torch).get("accelerator")
+    own = generic and generic.current_accelerator()
+    if own is not None and own.type == device.type:
+        return functools.partial(generic.current_stream, device.index)
+    return functools.partial(module.current_stream, device)
+
+
+@functools.lru_cache(maxsize=256)
+def side_stream(device: torch.device, key: Hashable) -> Any:
+    """Return the stream that serves this key."""
+    return stream_module(device.type).Stream(device)

@@ -1,15 +1,15 @@
 """From a `Call` to the ``ProcessGroup`` method that makes it."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable
 from types import NoneType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from distcompat.core.calls import TORCH_DTYPES, Call
-from distcompat.core.cells import POINT_TO_POINT, Collective, Grid, Op
+from distcompat.plan.calls import TORCH_DTYPES, Call
+from distcompat.plan.cells import POINT_TO_POINT, Collective, Grid, Op
 
 _bindings: Any = torch._C._distributed_c10d
 
@@ -79,6 +79,11 @@ _TORCH_OPS: dict[Op, Any] = {
 }
 
 
+def is_async(options: Any) -> bool:
+    """Whether the caller may go on without waiting. Before torch 2.8, any call's caller may."""
+    return not HAS_ASYNC_OP or getattr(options, "asyncOp", True)
+
+
 def read_op(op: Any) -> tuple[Op, float | torch.Tensor]:
     """A ``ReduceOp``, or one of its enum's members, as its name and PREMUL_SUM's factor."""
     name = _OPS[hash(op)]  # Either hashes as its code, and that is the cheapest way to read it.
@@ -87,14 +92,11 @@ def read_op(op: Any) -> tuple[Op, float | torch.Tensor]:
     return name, 1.0
 
 
-def spell(call: Call, like: Any = None, may_share: bool = False) -> tuple[str, tuple[Any, ...]]:
-    """The method's name and its arguments. ``like``: the options to take the mode from.
-
-    ``may_share``: the method is C++, which copies its options, so one object can serve many calls.
-    """
+def spell(call: Call, like: Any = None) -> tuple[str, tuple[Any, ...]]:
+    """Return the method's name and its arguments. ``like``: the options to take the mode from."""
     collective = call.collective
     if collective not in POINT_TO_POINT:
-        return METHODS[collective][0], TENSORS[collective](call) + _options(call, like, may_share)
+        return METHODS[collective][0], _TENSORS[collective](call) + _options(call, like)
     if call.peer is None:
         return "recv_anysource", (call.outputs, call.tag)
     return METHODS[collective][0], (call.tensors, call.peer, call.tag)
@@ -137,7 +139,7 @@ _FORMS: dict[tuple[Collective, ...], Callable[[Call], tuple[Any, ...]]] = {
         Collective.ALL_GATHER_TENSOR_COALESCED,
     ): lambda c: (c.outputs, c.inputs),
 }
-TENSORS = {collective: form for alike, form in _FORMS.items() for collective in alike}
+_TENSORS = {collective: form for alike, form in _FORMS.items() for collective in alike}
 """A method's arguments before its options."""
 
 
@@ -153,30 +155,10 @@ def _kind(collective: Collective, like: type) -> tuple[Any, tuple[str, ...]]:
     return kind, tuple(name for name in names if hasattr(kind, name))
 
 
-_shared_options: dict[Hashable, tuple[Any, ...]] = {}
-_MOST_SHARED = 1024
-_HAS_CONFIG = hasattr(_bindings.AllreduceOptions, "config")
-
-
-def _options(call: Call, like: Any, may_share: bool) -> tuple[Any, ...]:
-    key = None
-    # A factor, a barrier's device and torch 2.16's ``config`` are not in the key.
-    if may_share and call.op is not Op.PREMUL_SUM and call.collective is not Collective.BARRIER:
-        modes = getattr(like, "timeout", None), getattr(like, "asyncOp", None)
-        if not _HAS_CONFIG or getattr(like, "config", None) is None:
-            key = call.collective, call.op, call.peer, modes
-            if (found := _shared_options.get(key)) is not None:
-                return found
+def _options(call: Call, like: Any) -> tuple[Any, ...]:
     kind, inherited = _kind(call.collective, type(like))  # type: ignore[arg-type]
-    found = () if kind is None else (_new_options(kind, call, like, inherited),)
-    if key is not None:
-        if len(_shared_options) >= _MOST_SHARED:
-            _shared_options.clear()
-        _shared_options[key] = found
-    return found
-
-
-def _new_options(kind: Any, call: Call, like: Any, inherited: Iterable[str]) -> Any:
+    if kind is None:
+        return ()
     options = kind()
     if call.op is not None:
         options.reduceOp = _TORCH_OPS.get(call.op) or _bindings._make_nccl_premul_sum(call.factor)
@@ -187,4 +169,4 @@ def _new_options(kind: Any, call: Call, like: Any, inherited: Iterable[str]) -> 
     for name in inherited:
         if (value := getattr(like, name, None)) is not None:
             setattr(options, name, value)
-    return options
+    return (options,)

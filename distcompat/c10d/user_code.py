@@ -1,14 +1,12 @@
-"""Who is making a call: one of ``torch.distributed``'s functions, and which line of the user's."""
+"""Who is making a call: which line of the user's code, and on what kind of thread."""
 
 import sys
+import threading
 from types import FrameType
 
-from torch.distributed import distributed_c10d
+import torch
 
 _LIBRARIES = {"distcompat", "torch", "torch_xla", "torchft", "typing_extensions", "contextlib"}
-
-C10D_GLOBALS = vars(distributed_c10d)
-"""The ``f_globals`` of ``dist.all_reduce`` and its like."""
 
 Site = tuple[str, int] | None
 """A file and a line. None on a thread of torch's own, as in an accelerator's backward pass."""
@@ -16,9 +14,9 @@ Site = tuple[str, int] | None
 _is_library: dict[object, bool] = {}
 
 
-def site(frame: FrameType | None = None) -> Site:
-    """Cheaper than `line`, and fit to be a key. ``frame``: where to begin, to save steps."""
-    frame = frame or sys._getframe(1)
+def site() -> Site:
+    """Cheaper than `line`, and fit to be a key."""
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module = frame.f_globals.get("__name__")
         is_library = _is_library.get(module)
@@ -30,14 +28,10 @@ def site(frame: FrameType | None = None) -> Site:
     return None
 
 
-def asks_for_async() -> bool:
-    """Before torch 2.8 the options do not say. A direct call of a group's method is async."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and str(frame.f_globals.get("__name__")).startswith("distcompat."):
-        frame = frame.f_back
-    if frame is None or frame.f_globals is not C10D_GLOBALS:
-        return True
-    return bool(frame.f_locals.get("async_op", True))
+def is_in_a_callback() -> bool:
+    """Whether this thread was started by C++, and not for a backward pass. So it is a backend's."""
+    is_foreign = threading.current_thread().name.startswith("Dummy-")
+    return is_foreign and torch._C._current_graph_task_id() == -1
 
 
 def name_of(found: Site) -> str:

@@ -15,8 +15,8 @@ from distcompat.api import install
 from distcompat.environment import rendezvous
 from distcompat.environment.settings import is_switched_off, read_settings
 from distcompat.errors import InputError
-from distcompat.patches import imports
-from distcompat.patches.ledger import Ledger
+from distcompat.intercept import imports
+from distcompat.intercept.ledger import Ledger
 
 USAGE = "distcompat run (script.py | -m module) [arguments...]"
 

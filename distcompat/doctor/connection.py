@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous as find_store
 
 from distcompat.c10d import backend_names, intel, placement, process_groups, spelling
-from distcompat.core.calls import Call
 from distcompat.doctor.stages import NO_SUCH_BACKEND, Skip
 from distcompat.doctor.task import Task
 from distcompat.environment import backend_string, rendezvous
@@ -18,6 +17,7 @@ from distcompat.environment.components import Component
 from distcompat.errors import SettingsError
 from distcompat.fallbacks.pending import Pending
 from distcompat.faults.traits import traits_of
+from distcompat.plan.calls import Call
 from distcompat.probe.collective_consensus import CollectiveConsensus
 from distcompat.probe.consensus import Consensus, Decide, decided, decision_in
 from distcompat.probe.store_consensus import StoreConsensus

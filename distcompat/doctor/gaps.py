@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from distcompat.core.cells import DTYPES, Kind
 from distcompat.errors import counted
+from distcompat.plan.cells import DTYPES, Kind
 
 _STATUSES = {"silently wrong": ("wrong",), "refused or unsafe": ("refused", "distrusted")}
 _TRAITS = {"stacked": "stacked parts", "uneven": "uneven parts", "subgroup": "subgroups"}

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from distcompat.c10d import arguments, spelling
-from distcompat.core.calls import Call
-from distcompat.core.cells import MAY_BE_STACKED, POINT_TO_POINT, Collective, TensorTrait
 from distcompat.doctor.aborts import LEFT_OUT, Kind
 from distcompat.doctor.sweep.table import CELLS
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import MAY_BE_STACKED, POINT_TO_POINT, Collective, TensorTrait
 
 
 def stand_guard(cls: type, left_out: list[Kind], announce: Callable[[Kind | None], None]) -> None:

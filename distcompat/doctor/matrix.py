@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from distcompat.core.cells import UNCOALESCED
+from distcompat.plan.cells import UNCOALESCED
 
 COLUMNS = ("any", "AVG", "PRE", "ORD", "BIT", "TYP", "LAY")
 LEGEND = (

@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Collection, Mapping
 
-from distcompat.core.fallback_names import Fallback
+from distcompat.plan.fallback_names import Fallback
 
 HIDDEN = "***"
 MOST_VARIABLES = 300

@@ -12,9 +12,6 @@ import torch.distributed as dist
 import distcompat
 from distcompat.api import install
 from distcompat.c10d import process_groups, versions
-from distcompat.core.cells import Cell
-from distcompat.core.notices import NoticeKind
-from distcompat.core.verdicts import TRIED
 from distcompat.doctor.connection import Connection
 from distcompat.doctor.stages import Skip
 from distcompat.doctor.sweep import table, witnesses
@@ -27,6 +24,9 @@ from distcompat.errors import UnsupportedError
 from distcompat.faults import catalogue
 from distcompat.faults.fault import Situation
 from distcompat.faults.traits import traits_of
+from distcompat.plan.cells import Cell
+from distcompat.plan.notices import NoticeKind
+from distcompat.plan.verdicts import TRIED
 from distcompat.probe import ordinary
 
 # About how many calls each makes.

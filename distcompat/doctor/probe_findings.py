@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from distcompat.core.cells import Cell
-from distcompat.core.verdicts import Status, Verdict
 from distcompat.doctor.report import DoctorReport, Finding, Severity
 from distcompat.faults import catalogue
 from distcompat.faults.fault import Situation
+from distcompat.plan.cells import Cell
+from distcompat.plan.verdicts import Status, Verdict
 
 TURN_ON = "Add `import distcompat.auto`, or set DISTCOMPAT=1."
 

@@ -16,7 +16,6 @@ import torch.distributed as dist
 import distcompat
 from distcompat.api import install
 from distcompat.c10d import hardware, process_groups, versions
-from distcompat.core.cells import Cell, Collective, Op
 from distcompat.doctor import cures, guard, probe_check
 from distcompat.doctor.aborts import Kind
 from distcompat.doctor.connection import Connection
@@ -31,6 +30,7 @@ from distcompat.doctor.sweep.team import Team
 from distcompat.doctor.task import Task
 from distcompat.environment.versions import release
 from distcompat.errors import DistCompatError
+from distcompat.plan.cells import Cell, Collective, Op
 from distcompat.probe.quiet import without_preemption
 
 _REPEATS, _LEAST_REPEATS, _ELEMENTS, _SLEEP = 20, 3, 1 << 16, 0.005

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from distcompat.core.cells import Name
 from distcompat.doctor.sweep.table import Sweep
 from distcompat.environment.saved_report import SCHEMA
+from distcompat.plan.cells import Name
 
 
 class Severity(Name):

@@ -8,7 +8,13 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from distcompat.core.cells import (
+from distcompat.doctor import script_parts
+from distcompat.doctor.report import DoctorReport
+from distcompat.doctor.sweep import table
+from distcompat.doctor.sweep.table import Sweep
+from distcompat.errors import InputError
+from distcompat.faults.traits import traits_of
+from distcompat.plan.cells import (
     DTYPES,
     LAYOUTS,
     MEANINGFUL,
@@ -19,12 +25,6 @@ from distcompat.core.cells import (
     Kind,
     Op,
 )
-from distcompat.doctor import script_parts
-from distcompat.doctor.report import DoctorReport
-from distcompat.doctor.sweep import table
-from distcompat.doctor.sweep.table import Sweep
-from distcompat.errors import InputError
-from distcompat.faults.traits import traits_of
 
 _MOST_CASES = 12
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:,-]{0,79}")

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from distcompat.core.cells import Cell
 from distcompat.doctor.pasted import text
 from distcompat.doctor.report import Check, DoctorReport, Finding, Outcome, Severity, Timing
 from distcompat.doctor.sweep.table import CELLS, Row, Sweep
 from distcompat.environment import saved_report
+from distcompat.plan.cells import Cell
 
 
 def load(path: str) -> DoctorReport:

@@ -1,6 +1,6 @@
 """What a rank goes through, in order. On oneCCL, the call across nodes comes first."""
 
-from distcompat.core.cells import Name
+from distcompat.plan.cells import Name
 
 
 class Stage(Name):

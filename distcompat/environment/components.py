@@ -1,6 +1,6 @@
 """The parts of a stack whose versions matter."""
 
-from distcompat.core.cells import Name
+from distcompat.plan.cells import Name
 
 
 class Component(Name):

@@ -5,8 +5,8 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from distcompat.core.fallback_names import Fallback
 from distcompat.errors import SettingsError
+from distcompat.plan.fallback_names import Fallback
 
 _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")

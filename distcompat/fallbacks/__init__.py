@@ -13,11 +13,11 @@ Two rules keep the ranks in step:
 
 from collections.abc import Callable
 
-from distcompat.core.calls import Call
-from distcompat.core.cells import Cell
-from distcompat.core.fallback_names import Fallback
 from distcompat.fallbacks import collectives, dtypes, ops
 from distcompat.fallbacks.pending import Pending, Send
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import Cell
+from distcompat.plan.fallback_names import Fallback
 
 IMPLEMENTATIONS: dict[Fallback, Callable[[Call, Cell, Send], Pending]] = {
     Fallback.AVG: ops.avg,

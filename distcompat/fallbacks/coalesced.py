@@ -5,10 +5,10 @@ import itertools
 import torch
 from torch import Tensor
 
-from distcompat.core.calls import Call
-from distcompat.core.cells import UNCOALESCED, Collective
 from distcompat.fallbacks import layout
 from distcompat.fallbacks.pending import SCRATCH_BYTES, Pending, Send, together
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import UNCOALESCED, Collective
 
 _MOST_WIDENING = 8
 
@@ -68,7 +68,7 @@ def _start_large(call: Call, sends: list[tuple[Bucket, Send]]) -> Pending:
     own, most = _memory(call.tensors), max(SCRATCH_BYTES, size // 2)
     in_flight, scratch = Pending(), 0
     for bucket, send in sends:
-        if in_flight.is_full or (scratch >= most and not in_flight.held_back):
+        if in_flight.is_full or (scratch >= most and in_flight.may_wait):
             in_flight.finish()
             in_flight, scratch = Pending(), 0
         joined = call_of(call, bucket)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from distcompat.core.calls import Call
-from distcompat.core.cells import Cell, Collective
 from distcompat.fallbacks.layout import blank, copy, joined, parts_of
 from distcompat.fallbacks.pending import Pending, Send, together
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import Cell, Collective
 
 _RELAY_BYTES = 1 << 20
 
@@ -46,9 +46,10 @@ def as_single(call: Call, target: Cell, send: Send) -> Pending:
 
 def via_all_reduce(call: Call, target: Cell, send: Send) -> Pending:
     def all_reduce(tensor: Tensor) -> Pending:
+        both = [tensor]
         return send(
-            Call(
-                target.collective, call.rank, call.size, [tensor], [tensor], target.op, call.factor
+            call.but(
+                collective=target.collective, inputs=both, outputs=both, op=target.op, peer=None
             )
         )
 
@@ -85,21 +86,20 @@ def via_broadcast(call: Call, target: Cell, send: Send) -> Pending:
     if call.collective is Collective.ALL_TO_ALL_SINGLE:
         return _relay(call, broadcast)
 
-    assert call.peer is not None
+    root = call.peer
+    assert root is not None
     gathers = call.collective is Collective.GATHER
     (own,), parts = (call.inputs, call.outputs) if gathers else (call.outputs, call.inputs)
     others = [rank for rank in ranks if rank != call.peer]
     if call.rank == call.peer:
         source, destination = (own, parts[call.rank]) if gathers else (parts[call.rank], own)
         copy(source, destination)
-        root = call.peer
         return together(lambda rank: broadcast(parts[rank], rank if gathers else root), others)
-    discarded = blank(own)
-    pending = Pending()
-    for rank in others:
-        pending.finish()
-        pending = broadcast(own if rank == call.rank else discarded, rank if gathers else call.peer)
-    return pending
+
+    def relay(rank: int) -> Pending:
+        return broadcast(own if rank == call.rank else blank(own), rank if gathers else root)
+
+    return together(relay, others, in_turn=True)
 
 
 def _relay(call: Call, broadcast: Callable[[Tensor, int], Pending]) -> Pending:

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from distcompat.core.calls import TORCH_DTYPES, Call
-from distcompat.core.cells import Cell, Collective, Op
 from distcompat.fallbacks.layout import mapped
 from distcompat.fallbacks.pending import Pending, Send, cut, in_pieces
+from distcompat.plan.calls import TORCH_DTYPES, Call
+from distcompat.plan.cells import Cell, Collective, Op
 
 _UINT64 = TORCH_DTYPES.get("uint64")
 _SIGN_BIT = -(1 << 63)

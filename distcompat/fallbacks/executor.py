@@ -8,24 +8,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distcompat.core.calls import Call
-from distcompat.core.cells import (
+from distcompat.errors import UnsupportedError
+from distcompat.fallbacks import IMPLEMENTATIONS, coalesced, layout, pieces, shapes
+from distcompat.fallbacks.pending import Pending, Send
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import (
     DTYPES,
     LAYOUTS,
     MEANINGFUL,
     UNCOALESCED,
     Cell,
     Collective,
-    Kind,
     Op,
     TensorTrait,
 )
-from distcompat.core.fallback_names import Fallback
-from distcompat.core.verdicts import Status, Verdict, verdict_of, worst
-from distcompat.errors import UnsupportedError
-from distcompat.fallbacks import IMPLEMENTATIONS, coalesced, layout, pieces, shapes
-from distcompat.fallbacks.pending import Pending, Send
-from distcompat.planning.plan import Plan, Route
+from distcompat.plan.fallback_names import Fallback
+from distcompat.plan.plan import Plan, Route
+from distcompat.plan.verdicts import Status, Verdict, verdict_of, worst
 
 
 class Repair(NamedTuple):
@@ -40,8 +39,15 @@ class Repair(NamedTuple):
     limited: Plan | None = None
     """The plan, if what is sent may have to go in pieces."""
     cell: Cell | None = None
+    divides_first: bool = False
+    has_step_before: bool = False
+    """Whether it may read or write a tensor before the backend does."""
 
 
+_ONLY_VIEWS = {
+    *(Fallback.AS_BYTES, Fallback.AS_REAL, Fallback.BOOL_AS_UINT8),
+    *(Fallback.AS_LIST, Fallback.FLATTEN),
+}
 _NOWHERE = torch.device("meta")
 
 NONE = Repair(())
@@ -49,9 +55,9 @@ _SKIP = Repair((Fallback.SKIP_EMPTY,))
 
 
 def cache_key(call: Call) -> Hashable:
-    """All that `needs_repair` and `choose_repair` read, of a call on a given group.
+    """Return all that `choose_repair` reads, of a call on a given group.
 
-    They cost more than a small collective does, and training makes the same calls in every step.
+    Choosing costs more than a small collective does, and training repeats its calls.
     """
     tensors = call.inputs if call.inputs is call.outputs else call.inputs + call.outputs
     return (
@@ -69,11 +75,6 @@ def cache_key(call: Call) -> Hashable:
     )
 
 
-def is_gap(plan: Plan, cell: Cell) -> bool:
-    """Whether calls of this cell must be kept from the backend, whatever their tensors' layout."""
-    return plan.touches(cell) or _is_meaningless(plan, cell)
-
-
 def mixes_dtypes(plan: Plan, collective: Collective, tensors: list[Tensor]) -> bool:
     """NCCL takes several dtypes in a coalesced gather or reduce-scatter. CPU backends may not."""
     return (
@@ -86,27 +87,31 @@ def mixes_dtypes(plan: Plan, collective: Collective, tensors: list[Tensor]) -> b
     )
 
 
-def needs_repair(plan: Plan, call: Call) -> bool:
-    return (
-        any(is_gap(plan, cell) for cell in call.cells)
+def choose_repair(plan: Plan, call: Call) -> Repair:
+    """Return what is to be done with a call, which is `NONE` if it needs nothing.
+
+    Raises, before anything is sent or written, if the call cannot be made right.
+    """
+    for cell in call.cells:
+        _raise_if_unrepairable(plan, cell, call)
+    needs_repair = (
+        any(map(plan.touches, call.cells))
         or mixes_dtypes(plan, call.collective, call.inputs)
         or _needs_contiguous(plan, call)
         or _needs_flattening(plan, call)
         or _skips_empty(plan, call)
         or pieces.may_exceed(plan.limits, call)
     )
-
-
-def choose_repair(plan: Plan, call: Call) -> Repair:
-    """Raises, before anything is sent or written, if the call cannot be made right."""
-    for cell in call.cells:
-        _raise_if_unrepairable(plan, cell, call)
+    if not needs_repair:
+        return NONE
     shapes.check(call)
     return _choose_repair(plan, call)._replace(cell=call.cell)
 
 
 def start(repair: Repair, call: Call, send: Send, counts: Counter[str]) -> Pending:
     """``send`` is the way to the backend."""
+    if repair is NONE:
+        return send(call)
     if not torch.is_inference_mode_enabled():
         return _start(repair, layout.aliased(call), send, counts)
     # Scratch made in inference mode could not be written by a backend's thread, or a later wait.
@@ -130,7 +135,7 @@ def _choose_repair(plan: Plan, call: Call) -> Repair:
             (bucket, _choose_repair(plan, coalesced.call_of(call, bucket, _NOWHERE)))
             for bucket in coalesced.buckets(call)
         )
-        return Repair((Fallback.ONE_BY_ONE,), singles=singles)
+        return Repair((Fallback.ONE_BY_ONE,), singles=singles, has_step_before=True)
 
     route = plan.routes.get(call.cell, ())
     reshapes = _needs_flattening(plan, call)
@@ -149,11 +154,21 @@ def _choose_repair(plan: Plan, call: Call) -> Repair:
     if copies:
         fallbacks.append(Fallback.CONTIGUOUS)
     limited = plan if is_large or (route and plan.limits) else None
-    return Repair(tuple(fallbacks), route, copies, flattens, (), limited)
+    divides_first = plan.traits.divides_first and call.op is Op.AVG
+    steps = set(fallbacks) - _ONLY_VIEWS
+    only_divides_after = (
+        steps == {Fallback.AVG} and not divides_first and route[-1].target.dtype == call.cell.dtype
+    )
+    return Repair(
+        *(tuple(fallbacks), route, copies, flattens),
+        limited=limited,
+        divides_first=divides_first,
+        has_step_before=limited is not None or (bool(steps) and not only_divides_after),
+    )
 
 
 def _start(repair: Repair, call: Call, send: Send, counts: Counter[str]) -> Pending:
-    fallbacks, route, copies, flattens, singles, limited, _ = repair
+    fallbacks, route, copies, flattens, singles, limited, _, divides_first, _ = repair
     for fallback in fallbacks:
         counts[fallback] += 1
     if fallbacks is _SKIP.fallbacks:
@@ -162,6 +177,8 @@ def _start(repair: Repair, call: Call, send: Send, counts: Counter[str]) -> Pend
         single = functools.partial(_start, send=send, counts=counts)
         return coalesced.start(call, [(b, functools.partial(single, r)) for b, r in singles])
 
+    if divides_first:
+        call = call.but(divides_first=True)
     if limited is not None:
         repaired = functools.partial(_repaired, limited, send)
         send = functools.partial(pieces.below, limited.limits, send, repaired)
@@ -221,18 +238,8 @@ def _skips_empty(plan: Plan, call: Call) -> bool:
     return Fallback.SKIP_EMPTY in plan.force and shapes.is_empty(call)
 
 
-def _is_meaningless(plan: Plan, cell: Cell) -> bool:
-    if cell.has_meaning:
-        return False
-    # NCCL has no PREMUL_SUM on integers, but a backend that has the op may have its own answer.
-    is_integer = DTYPES[str(cell.dtype)].kind in (Kind.SIGNED, Kind.UNSIGNED)
-    if cell.op is Op.PREMUL_SUM and is_integer:
-        return plan.touches(cell._replace(dtype="float32"))
-    return True
-
-
 def _raise_if_unrepairable(plan: Plan, cell: Cell, call: Call) -> None:
-    if _is_meaningless(plan, cell):
+    if plan.is_meaningless(cell):
         ops = ", ".join(MEANINGFUL[DTYPES[str(cell.dtype)].kind]) or "none"
         raise UnsupportedError(
             f"Cannot use ReduceOp.{cell.op} with {cell.dtype} tensors in {cell.collective}: it has "
@@ -248,5 +255,5 @@ def _unsupported(plan: Plan, what: str, verdict: Verdict, call: Call) -> Unsuppo
         cure = f"DISTCOMPAT_SKIP={','.join(sorted(plan.skip))} may rule out its fallback; unset it."
     return UnsupportedError(
         f"{plan.backend} on {plan.device} cannot do {what} (group rank {call.rank} of "
-        f"{call.size}). The probe's verdict: {verdict}. {cure}"
+        f"{call.size}). The verdict: {verdict}. {cure}"
     )

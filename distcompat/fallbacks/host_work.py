@@ -1,10 +1,10 @@
-"""The ``Work`` of a repaired call on CPU tensors."""
+"""The ``Work`` of a repaired call whose steps after run when the host sees the backend finish."""
 
 import atexit
-import functools
+import contextlib
 import os
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from datetime import timedelta
 from typing import Any
 
@@ -12,103 +12,88 @@ import torch
 from torch import Tensor
 from torch.futures import Future
 
+from distcompat.c10d import devices, dynamo
 from distcompat.errors import DistCompatError
 from distcompat.fallbacks import watchers
 from distcompat.fallbacks.pending import Pending
-from distcompat.fallbacks.work import FallbackWork, QueueKey, passing_errors
+from distcompat.fallbacks.work import RepairedWork
 
 _in_background: set["HostWork"] = set()
 """The collectives that another thread will finish."""
 
 
-class _Done:
-    """A ``threading.Event`` that is set once, at a tenth of the cost."""
-
-    __slots__ = ("_gate", "is_set")
-
-    def __init__(self) -> None:
-        self.is_set = False
-        self._gate = threading.Lock()
-        self._gate.acquire()
-
-    def set(self) -> None:
-        self.is_set = True
-        self._gate.release()
-
-    def wait(self, seconds: float = threading.TIMEOUT_MAX) -> bool:
-        if not self.is_set and self._gate.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
-            self._gate.release()
-        return self.is_set
-
-
-class HostWork(FallbackWork):
-    """It is done once the steps have run, and then the callbacks of its future, as gloo's own is.
+class HostWork(RepairedWork):
+    """Runs the steps exactly once, and then its future's callbacks. Only then is it done.
 
     A plain ``wait`` does that on the caller's thread. The other ways in need another thread: the
     backend's, through its futures, or else a watcher. gloo's reduce-scatter, send and recv have no
     future, and never say that they are complete until someone waits for them.
+
+    ``queue``: the calls that share a watcher. None for a send or a recv, which never ends if its
+    peer does not come. ``stream``: where the steps go, with its device. ``device``: the
+    accelerator that the results are on.
     """
 
     def __init__(
-        self, pending: Pending, results: list[Tensor], key: QueueKey, follows_futures: bool
+        self,
+        pending: Pending,
+        results: list[Tensor],
+        queue: Hashable,
+        stream: tuple[Any, torch.device] | None = None,
+        device: torch.device | None = None,
     ) -> None:
         super().__init__(pending, results)
-        self._key = key
-        self._follows_futures = follows_futures
-        self._done = _Done()
+        self._queue, self._stream, self._device = queue, stream, device
+        self.may_follow_futures = False
+        """Whether the steps may run in the callbacks of the backend's futures."""
+        self.needs_an_event = True
+        """Whether the steps may only have been queued. A staged call's copy blocks the host."""
+        self.after_finish: Callable[[], object] | None = None
+        self._error: BaseException | None = None
         self._lock, self._wait_lock = threading.Lock(), threading.Lock()
+        self._has_result, self._done = threading.Event(), threading.Event()
         self._finisher: int | None = None
         """The thread that runs the steps."""
-        self._has_waited = self._has_result = self._is_watched = False
+        self._has_waited = self._is_watched = False
+        self._event: Any = None
         self._source: Future[list[Tensor]] | None = None
         self._future: Future[list[Tensor]] | None = None
 
     @property
-    def has_local_steps(self) -> bool:
-        return super().has_local_steps or self._future is not None  # It may have callbacks.
+    def has_result(self) -> bool:
+        return self._has_result.is_set()
 
     def follow_futures(self) -> bool:
-        """Finish as the backend completes the calls, before whoever waits for those wakes up."""
-        if not self._follows_futures or self._key.is_p2p:
-            return False
-        try:
-            futures = [work.get_future() for work in self.pending.works]
-        except (RuntimeError, AttributeError):
+        """Finish as the backend completes the calls. False if that cannot be done."""
+        futures = self.pending.futures() if self.may_follow_futures else None
+        if futures is None:
             return False
         self._is_watched = True
         _in_background.add(self)
-        torch.futures.collect_all(futures).add_done_callback(self._arrived)
-        return True
 
-    def _arrived(self, futures: Future[Any]) -> None:
-        try:
-            for future in futures.value():
-                future.value()
-        except Exception as error:
-            self._error = error
-        self._complete()
+        def arrived(_: object) -> None:
+            self._keeping_errors(lambda: [future.wait() for future in futures])
+            self._complete()
+
+        torch.futures.collect_all(futures).add_done_callback(arrived)
+        return True
 
     def _watch(self) -> None:
         with self._lock:
             was_watched, self._is_watched = self._is_watched, True
-        if was_watched or self._done.is_set or self.follow_futures():
+        if was_watched or self._done.is_set() or self.follow_futures():
             return
-        queue: Hashable = self._key
-        if self._key.is_p2p:
-            queue = object()  # Messages end in any order, so none may wait behind another.
-        else:
+        if self._queue is not None:
             _in_background.add(self)
-        watchers.submit(queue, self._wait_and_complete)
+        watchers.submit(self._queue or object(), self._wait_and_complete)
 
     def _wait_and_complete(self, *timeout: timedelta) -> None:
         if self._finisher is None:
             # Once only: a second wait on gloo's send blocks, and its reduce-scatter copies again.
             with self._wait_lock:
                 if not self._has_waited:
-                    self._keeping_errors(functools.partial(self.pending.wait, *timeout))
+                    self._keeping_errors(lambda: self.pending.wait(*timeout))
                     self._has_waited = True
-            if self.before_steps is not None:
-                self.before_steps()
             self._complete()
 
     def _complete(self) -> None:
@@ -118,25 +103,54 @@ class HostWork(FallbackWork):
             self._finisher = threading.get_ident()
         try:
             if self._error is None:
-                self._keeping_errors(self.pending.run_steps)
+                self._keeping_errors(self._run_steps)
         finally:
             with self._lock:
-                self._has_result, source = True, self._source
+                self._has_result.set()
+                source = self._source
             try:
                 if source is not None:
                     self._resolve(source)
             finally:
                 if self.after_finish is not None:
                     self.after_finish()
+                    self.after_finish = None
                 self._done.set()
                 _in_background.discard(self)
 
+    def _run_steps(self) -> None:
+        self.pending.run_steps()
+        if self._device is not None and self.needs_an_event:
+            self._event = devices.current_stream(self._device).record_event()
+
+    def _on_stream(self) -> Any:
+        return devices.on_stream(*self._stream) if self._stream else contextlib.nullcontext()
+
+    def _keeping_errors(self, action: Callable[[], object]) -> None:
+        try:
+            with self._on_stream():
+                action()
+        except Exception as error:
+            self._error = error
+        except BaseException as error:
+            # Interrupted between two steps, the result cannot be trusted.
+            self._error = DistCompatError(f"The collective was interrupted: {error!r}")
+            raise
+
+    def _resolve(self, future: Future[Any]) -> None:
+        if self._error is not None:
+            future.set_exception(self._error)
+            return
+        with self._on_stream():  # A future with a device records an event there.
+            future.set_result(self._results)
+
     def finish(self, seconds: float = 0) -> None:
+        """Do what ``wait`` does, but keep the call's error for whoever asks for its result."""
         if self._finisher == threading.get_ident():
             return  # Done already, or a callback of its own future is asking.
         if not seconds:
             self._wait_and_complete()
-        elif self._key.is_p2p and not self._is_watched:
+        elif self._queue is None and not self._is_watched:
             # It replaces the group's timeout, and may be longer.
             self._wait_and_complete(timedelta(seconds=seconds))
         else:
@@ -144,37 +158,77 @@ class HostWork(FallbackWork):
             if not self._done.wait(seconds):
                 raise DistCompatError(
                     f"Operation timed out after {seconds:g} s. It is still in flight: another "
-                    "rank has not made the call yet."
+                    "rank may not have made the call yet."
                 )
         self._done.wait()
 
-    def can_finish_at_once(self) -> bool:
-        if self._done.is_set or self._finisher == threading.get_ident():
-            return True
-        # A future's callbacks may take any time, or want a lock that the caller holds.
-        return self._future is None and self.pending.is_completed()
+    def wait_for_result(self) -> None:
+        """Wait for the steps, but not for the script's callbacks, which may want its locks."""
+        if not self._is_watched:
+            self._wait_and_complete()
+        (self._done if self._future is None else self._has_result).wait()
+        self._follow_event()
+
+    def _wait(self, seconds: float) -> None:
+        self.finish(seconds)
+        if self._error is not None:
+            raise self._error
+        self._follow_event()
+
+    def _follow_event(self) -> None:
+        if self._event is not None and self._device is not None:
+            devices.current_stream(self._device).wait_event(self._event)
 
     def is_completed(self) -> bool:
-        if not self._is_watched and not self._done.is_set:
+        if not self._is_watched and not self._done.is_set():
             if self.pending.is_completed():
                 self.finish()
             else:
                 self._watch()
                 self._done.wait(0.002)  # Long enough for a work that only needed asking.
-        return self._done.is_set
+        return self._done.is_set() and (self._event is None or bool(self._event.query()))
 
-    def _new_future(self) -> Future[list[Tensor]]:
-        return Future()
+    def is_success(self) -> bool:
+        return self._error is None
+
+    def exception(self) -> BaseException | None:
+        return self._error
 
     def get_future(self) -> Future[list[Tensor]]:
         with self._lock:
             if self._future is None:
-                self._source = self._new_future()
-                self._future = passing_errors(self._source)
-                if self._has_result:
+                self._source = Future(devices=[self._device] if self._device else None)
+                # To C++, set_exception sets a value. Only a callback's error is a real one.
+                self._future = self._source.then(lambda done: done.value())
+                if self.has_result:
                     self._resolve(self._source)
         self._watch()
         return self._future
+
+    def get_future_result(self) -> Future[Any]:
+        """Return the backend's own answer, once the steps have run too."""
+        own: Future[Any] = self.pending.works[-1].get_future_result()
+        self.get_future()
+        assert self._source is not None
+        return torch.futures.collect_all([self._source, own]).then(lambda _: own.value())
+
+
+class OneThreadWork(HostWork):
+    """For results on a device with no streams. MPS crashes if two threads use it at once."""
+
+    def finish(self, seconds: float = 0) -> None:
+        if seconds and not self.has_result:
+            self._wait_and_complete(timedelta(seconds=seconds))
+        super().finish()
+
+    def is_completed(self) -> bool:
+        if self.pending.is_completed():
+            self.finish()
+        return self.has_result
+
+    def get_future(self) -> Future[list[Tensor]]:
+        self.finish()
+        return super().get_future()
 
 
 @atexit.register
@@ -186,3 +240,5 @@ def _finish_all() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_in_background.clear)
+
+dynamo.never_trace(HostWork.is_completed, HostWork.get_future)

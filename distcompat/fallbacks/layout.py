@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from distcompat.c10d import modes
-from distcompat.core.calls import TORCH_DTYPES, Call
-from distcompat.core.cells import Collective
 from distcompat.fallbacks.pending import Pending, Send
+from distcompat.plan.calls import TORCH_DTYPES, Call
+from distcompat.plan.cells import Collective
 
 _ALWAYS_CAT = {torch.float32, torch.bfloat16, torch.float16, torch.uint8, torch.int32, torch.int64}
 _BYTE_FLOATS = {d for d in TORCH_DTYPES.values() if d.is_floating_point and d.itemsize == 1}
@@ -81,7 +81,8 @@ def contiguous(call: Call, send: Send) -> Pending:
             if result is not output:
                 copy(result, output)
 
-    return send(call.but(inputs=inputs, outputs=outputs, owns_inputs=all_copied)).then(copy_back)
+    pending = send(call.but(inputs=inputs, outputs=outputs, owns_inputs=all_copied))
+    return pending if all(map(operator.is_, outputs, call.outputs)) else pending.then(copy_back)
 
 
 def _copied(tensor: Tensor) -> Tensor:

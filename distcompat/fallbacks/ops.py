@@ -5,10 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from distcompat.core.calls import DTYPE_NAMES, Call
-from distcompat.core.cells import Cell, Op
 from distcompat.fallbacks.dtypes import widen
 from distcompat.fallbacks.pending import Pending, Send, cut, in_pieces
+from distcompat.plan.calls import DTYPE_NAMES, Call
+from distcompat.plan.cells import Cell, Op
+from distcompat.plan.rewrites import divides_first
 
 _FOLDS: dict[Op | None, Callable[..., Tensor]] = {
     Op.SUM: torch.add,
@@ -22,7 +23,13 @@ _FOLDS: dict[Op | None, Callable[..., Tensor]] = {
 
 
 def avg(call: Call, target: Cell, send: Send) -> Pending:
-    """SUM in a dtype that has room for it, then divide. Integers round towards zero."""
+    """SUM in a dtype that has room for it, then divide. Integers round towards zero.
+
+    Or divide first, as NCCL does, so that no step is left for after the sum.
+    """
+    if call.divides_first and divides_first(call.cell) and target.dtype == call.cell.dtype:
+        call.inputs[0].div_(call.size)
+        return send(call.but(op=Op.SUM))
     unsigned = DTYPE_NAMES[call.inputs[0].dtype] == "uint64"
 
     def sum_and_divide(wide: Call) -> Pending:

@@ -1,192 +1,190 @@
-"""Keeping a group's calls in order, although a fallback does part of its work outside the backend.
+"""Keeping a fallback in the order in which the backend runs a group's calls.
 
-NCCL runs a group's calls one after another, and scripts lean on that: they chain async calls with
-no wait between, or wait only for the last. So a fallback's first step must come after the earlier
-calls on its tensors, and the group's next call after its last step.
+NCCL and MPI run a group's calls one after another, and scripts lean on that: they chain async calls
+with no wait between. A fallback may have a step before the backend's call (scale, widen, copy) and
+a step after it (divide, narrow, copy back), and the backend orders neither. One rule does:
+
+    When a repaired collective returns, distcompat has nothing left to do.
+
+So the step before first waits for the group's latest calls, which `Order` remembers, and the step
+after is run or queued at once, by `finish`. Every later call then follows with no help.
 """
 
-import collections
 import contextlib
-import functools
-import threading
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from distcompat.c10d import devices
-from distcompat.fallbacks.memory import Memory
-from distcompat.fallbacks.stream_work import StreamWork
-from distcompat.fallbacks.work import FallbackWork
+from distcompat.c10d import devices, user_code
+from distcompat.errors import UnsupportedError
+from distcompat.fallbacks.host_work import HostWork
+from distcompat.fallbacks.pending import Pending
+from distcompat.fallbacks.registered_work import RegisteredWork
+from distcompat.faults.traits import BackendTraits
 
 
-@dataclass
-class _Queued:
-    """The latest fallback whose steps are on the side stream, and the memory of all of those."""
-
-    device: torch.device
+class _Latest(NamedTuple):
+    work: Any
+    """None if the call itself is on the stream."""
     stream: Any
-    finished: Any
-    memory: Memory
-    is_captured: bool
+    """The one that was current at the call. None on a CPU."""
 
 
-class CallOrder:
-    """For the collectives of one group on one device type."""
+class Order:
+    """The latest calls of one group on one device type, whichever thread made them.
 
-    def __init__(self, device_type: str) -> None:
-        self._device_type = device_type
-        self._queued: _Queued | None = None
-        self._deferred = collections.OrderedDict[int, tuple[FallbackWork, Memory]]()
-        """By number: fallbacks whose steps have yet to run, because waiting would block the host,
-        and the async calls since, which must finish those when they are waited for."""
-        self._deferred_memory = Memory()
-        self._count = 0
-        self._lock = threading.RLock()
-        self._batched: list[Tensor] = []
-        self._native: Any = None
-        """The latest async native call's Work. It stands for the earlier ones too."""
-        self._native_memory = Memory()
-        self._thread = 0
-        """The one that made the first async call. It is the script's, as the main thread is."""
+    ``orders_sends``: the backend also runs a single send or recv in its turn.
+    """
 
-    @property
-    def has_steps(self) -> bool:
-        """Whether some fallback's last step may still be to come."""
-        return self._queued is not None or bool(self._deferred)
+    def __init__(self, traits: BackendTraits, orders_sends: bool = False) -> None:
+        self._traits = traits
+        self.orders_sends = orders_sends
+        self.is_batching = False
+        self._batch_device: torch.device | None = None
+        self._is_captured = False
+        self.forget()
 
-    @property
-    def is_idle(self) -> bool:
-        return self._native is None and self._queued is None and not self._deferred
+    def forget(self) -> None:
+        """Call this at each end of a graph capture, across which nothing can be waited for."""
+        # Two, since XCCL does not put a sync call after the async ones.
+        self._async: _Latest | None = None
+        self._sync: _Latest | None = None
+        self._steps: Any = None
+        """The stream that has a step after, until a later call stands for that step."""
 
-    def add_native(self, work: Any, tensors: list[Tensor]) -> None:
-        """``work`` may also be that of a fallback with no last step."""
-        if work is not None and not devices.is_capturing(self._device_type):
-            # A backend's own Work is not polled: that would touch jobs that need no repair.
-            if isinstance(self._native, FallbackWork) and self._native.can_finish_at_once():
-                self.forget_native()
-            self._native, self._thread = work, self._thread or threading.get_ident()
-            self._native_memory.add(tensors)
-
-    def forget_native(self) -> None:
-        """They are over, or a sync call has been made, which the backend has put after them."""
-        if self._native is not None:
-            self._native, self._native_memory = None, Memory()
-
-    def add_queued(self, work: StreamWork, tensors: list[Tensor]) -> None:
-        memory = self._queued.memory if self._queued else Memory()
-        memory.add(tensors)
-        is_captured = devices.is_capturing(self._device_type)
-        self._queued = _Queued(work.device, work.stream, work.finished, memory, is_captured)
-        if is_captured:
-            work.after_wait = self._forget_queued  # Its event means nothing outside this graph.
-
-    def _forget_queued(self) -> None:
-        self._queued = None
-
-    def add_deferred(self, work: FallbackWork, tensors: list[Tensor]) -> None:
-        memory = Memory(tensors)
-        with self._lock:
-            self._count = number = self._count + 1
-            self._deferred[number] = work, memory
-            self._deferred_memory.absorb(memory)
-        work.before_steps = functools.partial(self._finish_up_to, number - 1)
-        work.after_finish = functools.partial(self._forget_deferred, number)
-
-    def add_batched(self, tensors: list[Tensor]) -> None:
-        """Those of a collective that the backend holds back. Its own Work means nothing."""
-        self._batched += tensors
-
-    def end_batch(self, work: Any) -> None:
-        """``work`` is the backend's own, for the whole batch."""
-        batched, self._batched = self._batched, []
-        if batched:  # A batch of only sends and recvs does not follow the earlier calls.
-            self.add_native(work, batched)
-
-    def wait_for_native(self, tensors: list[Tensor]) -> None:
-        """Before a fallback reads tensors that a native call may still be writing."""
-        self._finish_deferred(tensors, for_a_fallback=True)
-        if self._native is None or not self._native_memory.overlaps(Memory(tensors)):
-            return
-        is_cpu, work = self._device_type == "cpu", self._native
-        if is_cpu and threading.get_ident() not in (self._thread, threading.main_thread().ident):
-            return  # A future's callback runs on the very thread that must finish the Work.
-        self.forget_native()
-        if devices.is_capturing(self._device_type):
-            return  # It ended before the capture began.
-        with contextlib.suppress(Exception):  # Its own wait will raise.
-            if isinstance(work, FallbackWork):
-                work.finish()
-            # With no future this raises. Such a Work, as gloo's reduce-scatter, copies its result
-            # at every wait, and the script may have changed that since its own.
-            elif not work.is_completed() and not (is_cpu and work.get_future().done()):
-                work.wait()
-
-    def wait_for_steps(self, tensors: list[Tensor] | None = None) -> None:
-        """Put the caller after the steps that use these tensors; by default, after all steps."""
-        self._finish_deferred(tensors)
-        if self._queued and (tensors is None or self._queued.memory.overlaps(Memory(tensors))):
-            self.wait_for_side_stream()
-
-    def wait_for_side_stream(self) -> None:
-        if queued := self._take_queued():
-            module = getattr(torch, self._device_type)
-            module.current_stream(queued.device).wait_event(queued.finished)
-
-    def start_native(self, start: Callable[[], Any], tensors: list[Tensor]) -> Any:
-        """Start an async native call after the steps, without holding up the caller's stream."""
-        self._finish_deferred(tensors)
-        queued = self._take_queued()
-        if queued is None:
-            return start()
-        # The backend puts a call after all that is on the current stream.
-        module = getattr(torch, self._device_type)
-        queued.stream.wait_stream(module.current_stream(queued.device))
-        with devices.on_stream(queued.stream, queued.device):
-            work = start()
-        self.add_native(work, [])
-        self._native_memory.absorb(queued.memory)  # That Work stands for those steps too.
+    def native(
+        self,
+        device: torch.device,
+        is_p2p: bool,
+        is_async: bool,
+        call: Callable[..., Any],
+        *args: Any,
+    ) -> Any:
+        """Make a call that needs no repair, on the caller's stream, and return its Work."""
+        if self._steps is not None:
+            self.follow_steps(device)
+        work = call(*args)
+        if is_p2p and not self.covers_sends:
+            return work
+        if work is not None and device.type == "cpu" and not self._traits.catalogue_decides:
+            work = self._waited_for_once(work)
+        self.remember(work, device, is_async)
         return work
 
     @property
-    def has_deferred(self) -> bool:
-        return bool(self._deferred)
+    def covers_sends(self) -> bool:
+        return self.orders_sends or self.is_batching
 
-    def _take_queued(self) -> _Queued | None:
-        queued, self._queued = self._queued, None
-        if queued is None or queued.is_captured != devices.is_capturing(self._device_type):
-            return None  # An event cannot be waited for across a capture's beginning or end.
-        return queued
+    def _waited_for_once(self, work: Any) -> Any:
+        """A Work with no future may copy its result at every wait, as gloo's reduce-scatter does.
 
-    def _finish_deferred(self, tensors: list[Tensor] | None, for_a_fallback: bool = False) -> None:
-        """Up to the last that uses these tensors, and then all that need no waiting."""
-        if not self._deferred:
+        The script may have changed that result by the time of our wait, so it gets a Work of ours.
+        """
+        if self.is_batching or Pending([work]).futures() is not None:
+            return work
+        return HostWork(Pending([work]), [], queue=self)
+
+    def remember(self, work: Any, device: torch.device, is_async: bool) -> None:
+        """Note a call that the backend has been given. It stands for those that it follows."""
+        if self.is_batching:  # Only the batch's own Work means anything.
+            self._batch_device = device
             return
-        if tensors is None:
-            self._finish_up_to(self._count)
-        elif self._deferred_memory.overlaps(used := Memory(tensors)):
-            with self._lock:
-                entries = list(self._deferred.items())
-            for number, (work, memory) in reversed(entries):
-                # The backend itself puts a native call after one that has nothing more to it.
-                if (for_a_fallback or work.has_local_steps) and memory.overlaps(used):
-                    self._finish_up_to(number)
-                    break
-        while (first := self._first_deferred()) and first[1].can_finish_at_once():
-            self._finish_up_to(first[0])
+        latest = _Latest(work, self._current_stream(device))
+        if is_async and work is not None:
+            self._async, self._steps = latest, None
+        else:
+            self._sync = latest
+        if self._traits.orders_sync_calls and latest is self._sync:
+            self._async = self._steps = None
+        elif self._traits.orders_sync_calls:
+            self._sync = None
+        if type(work) is HostWork:
+            work.after_finish = lambda: self._release(work)
 
-    def _finish_up_to(self, last: int) -> None:
-        while (first := self._first_deferred()) and first[0] <= last:
-            first[1].finish()
-            self._forget_deferred(first[0])  # Even if it is a callback of that one that asks.
+    def remember_steps(self, stream: Any) -> None:
+        """Note the stream on which a step after has been queued."""
+        self._steps = stream
 
-    def _first_deferred(self) -> tuple[int, FallbackWork] | None:
-        with self._lock:
-            return next(((number, work) for number, (work, _) in self._deferred.items()), None)
+    def end_batch(self, work: Any) -> None:
+        device, self._batch_device, self.is_batching = self._batch_device, None, False
+        if device is not None:
+            self.remember(work, device, is_async=True)
 
-    def _forget_deferred(self, number: int) -> None:
-        with self._lock:
-            if self._deferred.pop(number, None) and not self._deferred:
-                self._deferred_memory = Memory()
+    def _release(self, work: HostWork) -> None:
+        """Let go of a finished Work, which holds a fallback's scratch memory."""
+        if self._async is not None and self._async.work is work:
+            self._async = None
+        if self._sync is not None and self._sync.work is work:
+            self._sync = None
+
+    def follow_steps(self, device: torch.device) -> None:
+        """Put the caller's stream after the last step, if the script has changed streams since."""
+        current = self._current_stream(device)
+        if self._steps is not None and self._steps != current:
+            current.wait_stream(self._steps)
+
+    def wait(self, device: torch.device) -> None:
+        """Put the caller after all the group's calls. That blocks the host where ``wait`` does."""
+        current = self._current_stream(device)
+        self.follow_steps(device)
+        # A future's callback may make another call while this thread waits.
+        while latest := self._async or self._sync:
+            if current is None:
+                _wait_on_the_host(latest.work)
+            else:
+                _wait_on_a_stream(latest, current, device)
+            if self._async is latest:
+                self._async = None
+            elif self._sync is latest:
+                self._sync = None
+
+    def _current_stream(self, device: torch.device) -> Any:
+        stream = devices.current_stream(device)
+        if stream is not None and devices.is_capturing(device.type) != self._is_captured:
+            self._is_captured = not self._is_captured
+            self.forget()
+        return stream
+
+
+def _wait_on_a_stream(latest: _Latest, current: Any, device: torch.device) -> None:
+    if latest.work is not None:
+        # On the call's own stream: a wait lets the allocator reuse the call's tensors there.
+        with devices.on_stream(latest.stream, device):
+            _wait_for(latest.work)
+    if latest.stream != current:
+        current.wait_stream(latest.stream)
+
+
+def _wait_on_the_host(work: Any) -> None:
+    # With its future done, this thread may be running its callbacks, which its wait would wait for.
+    if work is None or _has_result(work):
+        return
+    refuse_to_block_a_backend()
+    _wait_for(work)
+
+
+def _has_result(work: Any) -> bool:
+    if isinstance(work, HostWork):
+        return work.has_result
+    return Pending([work]).has_futures_done()
+
+
+def _wait_for(work: Any) -> None:
+    if isinstance(work, HostWork):
+        work.wait_for_result()
+    elif isinstance(work, RegisteredWork):
+        work.wait()  # Its error would be raised nowhere else.
+    else:
+        with contextlib.suppress(Exception):  # The script's own wait will raise it.
+            work.wait()
+
+
+def refuse_to_block_a_backend() -> None:
+    """Raise on a backend's own thread, which would wait for a call that only it can make."""
+    if user_code.is_in_a_callback():
+        raise UnsupportedError(
+            "This call needs a fallback that must wait for the backend, but it is made from a "
+            "future's callback, on the backend's own thread, where that wait would never end. Make "
+            "it from one of the script's threads, or with an op, dtype and layout that need none."
+        )

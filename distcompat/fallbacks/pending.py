@@ -1,5 +1,6 @@
 """A fallback in flight: the backend's calls, and the local steps that follow them."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -7,10 +8,11 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from distcompat.core.calls import Call
 from distcompat.errors import UnsupportedError
+from distcompat.plan.calls import Call
 
 SCRATCH_BYTES = 32 << 20
+NO_LIMIT = math.inf
 
 T = TypeVar("T")
 
@@ -23,10 +25,10 @@ class Pending:
     """Local only: a step never calls the backend."""
     buffers: list[Tensor] = field(default_factory=list)
     """What the works and the steps use."""
+    most_in_flight: float = 1
+    """How many calls the backend can take at once. `NO_LIMIT` if the caller must not wait."""
     held_back: bool = False
     """The backend is coalescing, and will not start the calls until that ends."""
-    most_in_flight: int = 1
-    """How many calls the backend can take at once."""
 
     def then(self, step: Callable[[], object]) -> "Pending":
         self.steps.append(step)
@@ -41,7 +43,7 @@ class Pending:
         if self.held_back:
             raise UnsupportedError(
                 "This call's fallback takes several steps, so it cannot be part of a coalesced "
-                "batch. Make the call outside the batch, or on a smaller tensor."
+                "batch. Make the call outside the batch."
             )
         for work in self.works:
             work.wait(*timeout)
@@ -58,41 +60,49 @@ class Pending:
         except (RuntimeError, AttributeError):  # A backend need not be able to tell.
             return False
 
+    def futures(self) -> list[Any] | None:
+        """Return the backend's futures, or None if some call has none."""
+        try:
+            return [work.get_future() for work in self.works]
+        except (RuntimeError, AttributeError):
+            return None
+
     def has_futures_done(self) -> bool:
         """NCCL's futures are done from the start, since its ``wait`` blocks only a stream."""
-        try:
-            return all(work.get_future().done() for work in self.works)
-        except (RuntimeError, AttributeError):
-            return False
+        futures = self.futures()
+        return futures is not None and all(future.done() for future in futures)
 
     def absorb(self, other: "Pending") -> None:
         self.works += other.works
         self.steps += other.steps
         self.buffers += other.buffers
         self.held_back |= other.held_back
-        if other.works:
-            self.most_in_flight = other.most_in_flight
+        self.most_in_flight = max(self.most_in_flight, other.most_in_flight)
+
+    @property
+    def may_wait(self) -> bool:
+        return self.most_in_flight != NO_LIMIT
 
     @property
     def is_full(self) -> bool:
-        return len(self.works) >= self.most_in_flight and not self.held_back
+        return len(self.works) >= self.most_in_flight
 
 
 Send = Callable[[Call], Pending]
 
 
-def together(start: Callable[[T], Pending], items: Iterable[T]) -> Pending:
-    """Start a call for each item, with as many in flight as the backend can take."""
-    in_flight = None
+def together(start: Callable[[T], Pending], items: Iterable[T], in_turn: bool = False) -> Pending:
+    """Start a call for each item, with as many in flight as the backend can take.
+
+    ``in_turn``: finish each before the next, to bound scratch memory, if the caller may wait.
+    """
+    in_flight = Pending()
     for item in items:
-        if in_flight is not None and in_flight.is_full:
+        if in_flight.is_full or (in_turn and in_flight.may_wait):
             in_flight.finish()
-            in_flight = None
-        if in_flight is None:
-            in_flight = start(item)
-        else:
-            in_flight.absorb(start(item))
-    return in_flight or Pending()
+            in_flight = Pending()  # The backend's Works hold the last calls' buffers.
+        in_flight.absorb(start(item))
+    return in_flight
 
 
 def cut(tensor: Tensor, piece: slice | None, rows: int = 1) -> Tensor:
@@ -115,9 +125,5 @@ def in_pieces(
         return start(None)
     pieces = -(-scratch // max(SCRATCH_BYTES, own // 2))
     width = max(1, -(-length // max(1, pieces)))
-    pending = Pending()
-    for offset in range(0, length, width):
-        pending.finish()
-        del pending  # The backend's Work holds the last piece's buffers.
-        pending = start(slice(offset, offset + width))
-    return pending
+    slices = (slice(offset, offset + width) for offset in range(0, length, width))
+    return together(start, slices, in_turn=True)

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from distcompat.core.calls import Call
-from distcompat.core.cells import ALL_TO_ALLS, Collective, Op
 from distcompat.fallbacks import layout
 from distcompat.fallbacks.pending import Pending, Send, together
-from distcompat.planning.size_limits import SizeLimits
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import ALL_TO_ALLS, Collective, Op
+from distcompat.plan.size_limits import SizeLimits
 
 _WHOLE_INPUT = (Collective.REDUCE_SCATTER_TENSOR, Collective.ALL_TO_ALL_SINGLE)
 _WHOLE_OUTPUT = (Collective.ALL_GATHER_TENSOR, Collective.ALL_TO_ALL_SINGLE)

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from distcompat.core.calls import Call
-from distcompat.core.cells import ALL_TO_ALLS, MAY_BE_STACKED, POINT_TO_POINT, Collective
 from distcompat.errors import UnsupportedError
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import ALL_TO_ALLS, MAY_BE_STACKED, POINT_TO_POINT, Collective
 
 _LISTS = (Collective.ALL_GATHER, Collective.GATHER, Collective.REDUCE_SCATTER, Collective.SCATTER)
 

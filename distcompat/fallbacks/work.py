@@ -1,85 +1,47 @@
-"""The ``Work`` that a repaired call returns. However it is asked, it finishes exactly once."""
+"""The ``Work`` that a repaired call returns. It answers all that the backend's own Work does."""
 
+import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.futures import Future
 
+from distcompat.c10d import devices, dynamo
 from distcompat.c10d.spelling import Work
-from distcompat.errors import DistCompatError
 from distcompat.fallbacks.pending import Pending
 
-_boxed: set["FallbackWork"] = set()
+_boxed: set["RepairedWork"] = set()
 
 
-class QueueKey(NamedTuple):
-    """A backend runs the calls with one key in order, and those with others side by side."""
+class RepairedWork(Work):
+    """What a subclass does not answer itself is passed on to the backend's last Work."""
 
-    group: int
-    is_p2p: bool = False
-    peer: int | None = None
-
-
-class FallbackWork(Work):
     def __init__(self, pending: Pending, results: list[Tensor]) -> None:
         super().__init__()
         self.pending = pending
         self._results = results
-        self._error: BaseException | None = None
-        self.before_steps: Callable[[], object] | None = None
-        """Finishes the group's earlier fallbacks, for a script that waits only for the last."""
-        self.after_finish: Callable[[], object] | None = None
         self.after_wait: Callable[[], object] | None = None
 
-    @property
-    def has_local_steps(self) -> bool:
-        """Whether anything is left to do once the backend has made the calls."""
-        return bool(self.pending.steps)
-
     def wait(self, timeout: timedelta | float | None = None) -> bool:
-        self.finish(timeout.total_seconds() if isinstance(timeout, timedelta) else timeout or 0)
-        _boxed.discard(self)
+        try:
+            self._wait(timeout.total_seconds() if isinstance(timeout, timedelta) else timeout or 0)
+        finally:
+            _boxed.discard(self)
         if (after_wait := self.after_wait) is not None:
             self.after_wait = None
             after_wait()
-        if self._error is not None:
-            raise self._error
         return True
 
-    def finish(self, seconds: float = 0) -> None:
-        """As ``wait``, but the call's error is kept for whoever asks for its result."""
-        raise NotImplementedError
-
-    def can_finish_at_once(self) -> bool:
+    def _wait(self, seconds: float) -> None:
+        """Do what ``wait`` does. With no ``seconds``, the group's timeout holds."""
         raise NotImplementedError
 
     def boxed(self) -> Any:
         _boxed.add(self)  # The box holds only the C++ half, whose own wait would never return.
         return super().boxed()
-
-    def _keeping_errors(self, action: Callable[[], None]) -> None:
-        try:
-            action()
-        except Exception as error:
-            self._error = error
-        except BaseException as error:
-            # Interrupted between two steps, the result cannot be trusted.
-            self._error = DistCompatError(f"The collective was interrupted: {error!r}")
-            raise
-
-    def _resolve(self, future: Future[Any]) -> None:
-        if self._error is None:
-            future.set_result(self._results)
-        else:
-            future.set_exception(self._error)
-
-    def is_success(self) -> bool:
-        return self._error is None
-
-    def exception(self) -> BaseException | None:
-        return self._error
 
     def result(self) -> list[Tensor]:
         self.wait()
@@ -88,34 +50,88 @@ class FallbackWork(Work):
     def synchronize(self) -> None:
         self.wait()
 
-    def source_rank(self) -> int:
-        return self._source_rank()
+    def block_current_stream(self) -> None:
+        self.wait()
 
-    def _source_rank(self) -> int:
-        return int(self.pending.works[-1]._source_rank())
+    def __getattr__(self, name: str) -> Any:
+        """Pass on what only this backend's Work has."""
+        if name == "pending" or not self.pending.works:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.pending.works[-1], name)
 
 
-class FinishedWork(FallbackWork):
-    """For a call that needs no more waiting."""
+def _passed_on(name: str) -> property:
+    def get(work: RepairedWork) -> Any:
+        works = work.pending.works
+        return getattr(works[-1] if works else super(RepairedWork, work), name)
 
-    _error = after_wait = None
+    return property(get)
 
-    def __init__(self, results: list[Tensor]) -> None:
-        Work.__init__(self)
-        self._results = results
 
-    def finish(self, seconds: float = 0) -> None:
-        pass
+for _name in vars(Work).keys() - vars(RepairedWork).keys() - {"unbox", "_pybind11_conduit_v1_"}:
+    if not _name.startswith("__"):
+        setattr(RepairedWork, _name, _passed_on(_name))
+
+
+class QueuedWork(RepairedWork):
+    """For an accelerator's call of which everything has been queued, so that no step is left."""
+
+    def __init__(self, pending: Pending, results: list[Tensor]) -> None:
+        """For a call with no step after. Waiting for it is waiting for the backend."""
+        super().__init__(pending, results)
+        self._needs_waiting = True
+        self._end: tuple[Any, Any, torch.device] | None = None
+
+    @classmethod
+    def that_is_over(cls, pending: Pending, results: list[Tensor]) -> "QueuedWork":
+        """For a call that has finished, or a sync call on the caller's stream."""
+        work = cls(pending, results)
+        work._needs_waiting = False
+        return work
+
+    @classmethod
+    def up_to_now(
+        cls, pending: Pending, results: list[Tensor], stream: Any, device: torch.device
+    ) -> "QueuedWork":
+        """For a call that ends with what has been queued on ``stream`` so far."""
+        work = cls.that_is_over(pending, results)
+        work._end = stream.record_event(), stream, device
+        return work
+
+    def _wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for work in self.pending.works if seconds else ():
+            work.wait(timedelta(seconds=max(0.001, deadline - time.monotonic())))
+        if self._needs_waiting and not seconds:
+            self.pending.wait()
+        if self._end is not None:
+            event, _, device = self._end
+            devices.current_stream(device).wait_event(event)
 
     def is_completed(self) -> bool:
-        return True
+        if self._end is not None:
+            return bool(self._end[0].query())
+        return not self._needs_waiting or all(work.is_completed() for work in self.pending.works)
 
     def get_future(self) -> Future[list[Tensor]]:
-        future: Future[list[Tensor]] = Future()
-        self._resolve(future)
+        results = self._results
+        if self._needs_waiting and (futures := self.pending.futures()):
+            last: Future[Any] = futures[-1]
+            return last.then(lambda done: (done.value(), results)[1])  # value() raises its error.
+        if self._needs_waiting:  # The backend has no futures.
+            self.wait()
+            device = results[0].device
+            if (stream := devices.current_stream(device)) is not None:
+                self._needs_waiting, self._end = False, (stream.record_event(), stream, device)
+        if self._end is None:
+            future: Future[list[Tensor]] = Future()
+            future.set_result(results)
+            return future
+        _, stream, device = self._end
+        future = Future(devices=[device])
+        with devices.on_stream(stream, device):  # The future records an event there.
+            future.set_result(results)
         return future
 
 
-def passing_errors(source: Future[list[Tensor]]) -> Future[list[Tensor]]:
-    """To C++ and ``wait_all``, ``set_exception`` sets a value. A callback's error is a real one."""
-    return source.then(lambda done: done.value())
+dynamo.never_trace(RepairedWork.wait, QueuedWork.is_completed, QueuedWork.get_future)

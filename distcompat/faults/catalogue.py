@@ -2,8 +2,6 @@
 
 from collections.abc import Collection, Iterable
 
-from distcompat.core.cells import Cell, TensorTrait
-from distcompat.core.verdicts import CATALOGUE, UNTESTED, Status, Verdict, Verdicts
 from distcompat.faults import (
     ccl,
     gloo,
@@ -18,6 +16,8 @@ from distcompat.faults import (
     xla,
 )
 from distcompat.faults.fault import Fault, Situation
+from distcompat.plan.cells import Cell, TensorTrait
+from distcompat.plan.verdicts import CATALOGUE, UNTESTED, Status, Verdict, Verdicts
 
 FAMILIES: dict[str, tuple[Fault, ...]] = {
     "torch itself": pytorch.FAULTS,

@@ -1,9 +1,9 @@
 """The faults of ``ccl``, the backend of oneccl_bindings_for_pytorch, and of IPEX beside it."""
 
-from distcompat.core.cells import BITWISE, Collective, Op
 from distcompat.environment.components import Component
 from distcompat.faults import coverage, cures
 from distcompat.faults.fault import Evidence, Fault, Mismatch, Span
+from distcompat.plan.cells import BITWISE, Collective, Op
 
 _SOURCE = "https://github.com/intel/torch-ccl/blob/v2.8.0%2Bxpu"
 _CCL = ("ccl",)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 
-from distcompat.core.cells import (
+from distcompat.plan.cells import (
     DTYPES,
     LAYOUTS,
     REDUCE_SCATTERS,

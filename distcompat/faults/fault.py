@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from distcompat.core.cells import Cell, Name
-from distcompat.core.fallback_names import Fallback
 from distcompat.environment.components import Component
 from distcompat.environment.versions import Versions, differs_from_torch, release
 from distcompat.faults.traits import family
+from distcompat.plan.cells import Cell, Name
+from distcompat.plan.fallback_names import Fallback
 
 
 class Evidence(Name):

@@ -1,6 +1,9 @@
 """gloo's faults. Where the release of a fix is not known, it counts from the next one in CI."""
 
-from distcompat.core.cells import (
+from distcompat.environment.components import Component
+from distcompat.faults import coverage, cures
+from distcompat.faults.fault import Evidence, Fault, Span
+from distcompat.plan.cells import (
     COALESCED_GATHERS,
     DTYPES,
     MAY_BE_STACKED,
@@ -12,10 +15,7 @@ from distcompat.core.cells import (
     Op,
     TensorTrait,
 )
-from distcompat.core.fallback_names import Fallback
-from distcompat.environment.components import Component
-from distcompat.faults import coverage, cures
-from distcompat.faults.fault import Evidence, Fault, Span
+from distcompat.plan.fallback_names import Fallback
 
 _SOURCE = (
     "https://github.com/pytorch/pytorch/blob/main/torch/csrc/distributed/c10d/ProcessGroupGloo.cpp"

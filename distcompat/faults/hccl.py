@@ -1,9 +1,9 @@
 """The faults of Ascend's HCCL, and of Intel Gaudi's, which has the same name and another device."""
 
-from distcompat.core.cells import BITWISE, Op
 from distcompat.environment.components import Component
 from distcompat.faults import coverage, cures
 from distcompat.faults.fault import Evidence, Fault, Span
+from distcompat.plan.cells import BITWISE, Op
 
 _SOURCE = (
     "https://github.com/Ascend/pytorch/blob/9e73e708ab9350d203475609f36f8a43f6a0c2ab/"

@@ -1,14 +1,14 @@
 """The faults of mooncake's backends. Release 0.3.10 aborts on an op or a dtype that it lacks."""
 
-from distcompat.core.cells import (
+from distcompat.faults import coverage, cures
+from distcompat.faults.fault import Evidence, Fault
+from distcompat.plan.cells import (
     BITWISE,
     MAY_BE_UNEVEN,
     UNCOALESCED,
     Collective,
     Op,
 )
-from distcompat.faults import coverage, cures
-from distcompat.faults.fault import Evidence, Fault
 
 _SOURCE = "https://github.com/kvcache-ai/Mooncake/tree/v0.3.10.post2/mooncake-pg"
 _MOONCAKE = ("mooncake",)

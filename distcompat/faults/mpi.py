@@ -1,9 +1,9 @@
 """The faults of torch's MPI backend, which only source builds have."""
 
-from distcompat.core.cells import BITWISE, REDUCE_SCATTERS, UNCOALESCED, Collective, Op
 from distcompat.environment.components import Component
 from distcompat.faults import coverage, cures
 from distcompat.faults.fault import Evidence, Fault, Span
+from distcompat.plan.cells import BITWISE, REDUCE_SCATTERS, UNCOALESCED, Collective, Op
 
 _SOURCE = (
     "https://github.com/pytorch/pytorch/blob/004c2c9abc52d60e800e06339bb5784f748ce5d5/"

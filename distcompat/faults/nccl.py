@@ -1,9 +1,9 @@
 """The faults of NCCL, and of AMD's RCCL, which runs under the same name."""
 
-from distcompat.core.cells import ALL_TO_ALLS, BITWISE, DTYPES, Cell, Collective, Op
 from distcompat.environment.components import Component
 from distcompat.faults import coverage, cures
 from distcompat.faults.fault import Condition, Evidence, Fault, Span
+from distcompat.plan.cells import ALL_TO_ALLS, BITWISE, DTYPES, Cell, Collective, Op
 
 _SOURCE = "https://github.com/pytorch/pytorch/blob/v2.10.0/torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp"
 _NCCL = ("nccl",)

@@ -1,9 +1,9 @@
 """The faults of TorchTPU, native Neuron, MUSA and MLU. Their other calls are tried before use."""
 
-from distcompat.core.cells import BITWISE, Collective, Op
-from distcompat.core.fallback_names import Fallback
 from distcompat.faults import coverage, cures
 from distcompat.faults.fault import Condition, Evidence, Fault
+from distcompat.plan.cells import BITWISE, Collective, Op
+from distcompat.plan.fallback_names import Fallback
 
 _TPU = (
     "https://github.com/google-pytorch/torch_tpu/blob/0ccba324da6bd90201caa5028160715cad50d15d/"

@@ -1,10 +1,10 @@
 """The faults of torch's own layers above the backend."""
 
-from distcompat.core.cells import BITWISE, Op
-from distcompat.core.fallback_names import Fallback
 from distcompat.environment.components import Component
 from distcompat.faults import coverage, cures
 from distcompat.faults.fault import Condition, Evidence, Fault, Span
+from distcompat.plan.cells import BITWISE, Op
+from distcompat.plan.fallback_names import Fallback
 
 _ISSUES = "https://github.com/pytorch/pytorch/issues"
 _DISTRIBUTED = "https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed"

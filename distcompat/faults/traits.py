@@ -6,8 +6,8 @@ Every trait is stated here. None follows from a backend's being named in some fa
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from distcompat.core.cells import COALESCED_GATHERS, Collective
 from distcompat.environment.components import Component
+from distcompat.plan.cells import COALESCED_GATHERS, Collective
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,14 +49,21 @@ class BackendTraits:
     """For one fallback. See mooncake-two-calls-in-flight and oneccl-many-calls-in-flight."""
     orders_calls: bool = True
     """A group's calls run one after another, so a script may chain them with no wait between."""
+    orders_sync_calls: bool = False
+    """So do its sync calls, whatever their streams. XCCL does not put those after async ones."""
     wait_blocks_host: bool | None = None
     """For an accelerator's tensors. None: it does unless a call's future is done from the start."""
     blocking_variables: tuple[str, ...] = ()
     """Any of these makes ``wait`` block the host."""
-    barrier_finishes_calls: bool = False
-    """It completes a call's future before anyone wakes, and a barrier waits for earlier calls."""
+    runs_callbacks_first: bool = False
+    """It runs a future's callbacks before it wakes a waiter or makes a call that must follow."""
     reduce_scatter_copies: bool = False
     """Its reduce-scatter is an all-reduce of a copy of the input, which ``wait`` copies out of."""
+
+    @property
+    def divides_first(self) -> bool:
+        """Whether a step after the sum would cost an async AVG its overlap."""
+        return self.orders_calls and not self.runs_callbacks_first
 
     def is_in_blocking_mode(self, env: Mapping[str, str]) -> bool:
         return any(env.get(name, "").lower() in _ON for name in self.blocking_variables)
@@ -74,7 +81,7 @@ _GLOO = BackendTraits(
     most_in_flight=32,
     orders_calls=False,
     wait_blocks_host=True,
-    barrier_finishes_calls=True,
+    runs_callbacks_first=True,
     reduce_scatter_copies=True,
 )
 _NCCL = BackendTraits(
@@ -83,6 +90,7 @@ _NCCL = BackendTraits(
     libraries=(Component.NCCL, Component.TORCHCOMMS),
     catalogue_decides=True,
     most_in_flight=32,
+    orders_sync_calls=True,
     wait_blocks_host=False,
     blocking_variables=("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"),
 )
@@ -101,8 +109,8 @@ _MOONCAKE = BackendTraits(family="mooncake", catalogue_decides=True, aborts_on_r
 
 TRAITS: dict[str, BackendTraits] = {
     "gloo": _GLOO,
-    # The last three are torch 2.16's other names for it.
-    **dict.fromkeys(("nccl", "nccl2", "nccl-lazy", "nccl4py"), _NCCL),
+    # All but the first are torch 2.16's other names for it.
+    **dict.fromkeys(("nccl", "nccl2", "nccl-lazy", "nccl-legacy", "nccl4py"), _NCCL),
     **dict.fromkeys(
         ("ncclx", "rccl", "rcclx"), BackendTraits(device="cuda", libraries=_NCCL.libraries)
     ),
@@ -121,6 +129,8 @@ TRAITS: dict[str, BackendTraits] = {
         connects_at_creation=True,
         catalogue_decides=True,
         most_in_flight=32,
+        orders_sync_calls=True,
+        runs_callbacks_first=True,
         wait_blocks_host=True,
     ),
     "ucc": BackendTraits(catalogue_decides=True, most_in_flight=32, wait_blocks_host=True),

@@ -1,8 +1,8 @@
 """The faults of torch's UCC backend, which only source builds have."""
 
-from distcompat.core.cells import UNCOALESCED, Op
 from distcompat.faults import coverage, cures
 from distcompat.faults.fault import Evidence, Fault
+from distcompat.plan.cells import UNCOALESCED, Op
 
 _SOURCE = (
     "https://github.com/pytorch/pytorch/blob/main/torch/csrc/distributed/c10d/ProcessGroupUCC.cpp"

@@ -1,10 +1,10 @@
 """The faults of XCCL, Intel's backend, and of oneCCL beneath it."""
 
-from distcompat.core.cells import ALL_TO_ALLS, BITWISE, Collective, Op
-from distcompat.core.fallback_names import Fallback
 from distcompat.environment.components import Component
 from distcompat.faults import coverage, cures
 from distcompat.faults.fault import Condition, Evidence, Fault, Span
+from distcompat.plan.cells import ALL_TO_ALLS, BITWISE, Collective, Op
+from distcompat.plan.fallback_names import Fallback
 
 _REPOSITORY = "https://github.com/intel/torch-xpu-ops"
 _SOURCE = f"{_REPOSITORY}/blob/release/2.12/src/xccl/ProcessGroupXCCL.cpp"

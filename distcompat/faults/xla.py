@@ -1,9 +1,9 @@
 """The faults of torch_xla, and of the Neuron compiler beneath it on Trainium."""
 
-from distcompat.core.cells import Op, TensorTrait
-from distcompat.core.fallback_names import Fallback
 from distcompat.environment.components import Component
 from distcompat.faults.fault import Evidence, Fault, Mismatch, Span
+from distcompat.plan.cells import Op, TensorTrait
+from distcompat.plan.fallback_names import Fallback
 
 _NEURON = "https://github.com/aws-neuron/aws-neuron-sdk/issues"
 _SOURCE = "https://github.com/pytorch/xla/blob/v2.9.0/torch_xla"

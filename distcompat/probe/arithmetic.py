@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from distcompat.core.calls import TORCH_DTYPES
-from distcompat.core.cells import DTYPES, SUMS, Kind, Op
+from distcompat.plan.calls import TORCH_DTYPES
+from distcompat.plan.cells import DTYPES, SUMS, Kind, Op
 
 Number = Any
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from distcompat.c10d import transfers
-from distcompat.core.calls import TORCH_DTYPES, Call
-from distcompat.core.cells import (
+from distcompat.plan.calls import TORCH_DTYPES, Call
+from distcompat.plan.cells import (
     ALL_TO_ALLS,
     DTYPES,
     LAYOUTS,
@@ -21,7 +21,7 @@ from distcompat.core.cells import (
     Op,
     TensorTrait,
 )
-from distcompat.core.verdicts import NATIVE, TRIED, Status, Verdict
+from distcompat.plan.verdicts import NATIVE, TRIED, Status, Verdict
 from distcompat.probe import arithmetic
 from distcompat.probe.arithmetic import Number
 

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from distcompat.c10d import transfers
-from distcompat.core.calls import Call
-from distcompat.core.cells import Collective, Op
 from distcompat.errors import MissingRanksError, ProbeError, summarize
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import Collective, Op
 from distcompat.probe.consensus import Decide, decided, decision_in, pack, unpack
 from distcompat.probe.deadline import Deadline, StuckError
 from distcompat.probe.runner import Started

@@ -10,9 +10,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from distcompat.core.cells import Collective, Grid
 from distcompat.errors import name_ranks
-from distcompat.planning.advice import Advice, merged
+from distcompat.plan.advice import Advice, merged
+from distcompat.plan.cells import Collective, Grid
 
 _TEAM_SIZE = 3  # Two ranks hide faults of ordering.
 _MOST_TEAMS = 4

@@ -15,16 +15,16 @@ from typing import Any
 
 import torch
 
-from distcompat.core.calls import Call
-from distcompat.core.cells import Cell
-from distcompat.core.verdicts import TRIED, Status, Verdict, worst
 from distcompat.errors import ProbeError, summarize
 from distcompat.fallbacks import executor
 from distcompat.fallbacks.pending import Pending
 from distcompat.faults import catalogue
 from distcompat.faults.coverage import COMMON_DTYPES
 from distcompat.faults.traits import traits_of
-from distcompat.planning.plan import Plan
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import Cell
+from distcompat.plan.plan import Plan
+from distcompat.plan.verdicts import TRIED, Status, Verdict, worst
 from distcompat.probe import ordinary, runner, selection
 from distcompat.probe.cases import Case, Trial
 from distcompat.probe.config import ProbeConfig

@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from distcompat.core.cells import ALL_TO_ALLS, UNCOALESCED, Cell, Collective, Op, TensorTrait
-from distcompat.core.verdicts import CATALOGUE, REPORT, TRIED, Status, Verdict, worst
 from distcompat.errors import summarize
 from distcompat.faults.coverage import COMMON_DTYPES
-from distcompat.planning.plan import Plan
+from distcompat.plan.cells import ALL_TO_ALLS, UNCOALESCED, Cell, Collective, Op, TensorTrait
+from distcompat.plan.plan import Plan
+from distcompat.plan.verdicts import CATALOGUE, REPORT, TRIED, Status, Verdict, worst
 from distcompat.probe import ordinary, runner
 from distcompat.probe.cases import Trial
 from distcompat.probe.consensus import Consensus

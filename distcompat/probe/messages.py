@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Iterator
 
-from distcompat.core.cells import Cell
-from distcompat.core.verdicts import Status
 from distcompat.faults import catalogue
 from distcompat.faults.fault import Situation
-from distcompat.planning.plan import Plan
+from distcompat.plan.cells import Cell
+from distcompat.plan.plan import Plan
+from distcompat.plan.verdicts import Status
 from distcompat.probe.result import ProbeResult
 
 

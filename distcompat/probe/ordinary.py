@@ -5,7 +5,9 @@ A rare call may hang or abort a backend, and there is no private group to give u
 
 from collections.abc import Callable, Iterable, Iterator
 
-from distcompat.core.cells import (
+from distcompat.faults.coverage import COMMON_DTYPES
+from distcompat.faults.traits import BackendTraits
+from distcompat.plan.cells import (
     DTYPES,
     LAYOUTS,
     POINT_TO_POINT,
@@ -17,11 +19,9 @@ from distcompat.core.cells import (
     Op,
     TensorTrait,
 )
-from distcompat.core.fallback_names import Fallback
-from distcompat.core.verdicts import Status, Verdict, Verdicts, doubt, worst
-from distcompat.faults.coverage import COMMON_DTYPES
-from distcompat.faults.traits import BackendTraits
-from distcompat.planning.plan import Plan
+from distcompat.plan.fallback_names import Fallback
+from distcompat.plan.plan import Plan
+from distcompat.plan.verdicts import Status, Verdict, Verdicts, doubt, worst
 from distcompat.probe import selection
 from distcompat.probe.cases import Trial
 from distcompat.probe.selection import LARGE, ODD

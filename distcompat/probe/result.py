@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from distcompat.core.cells import Cell, Grid
-from distcompat.core.fallback_names import Fallback
-from distcompat.core.verdicts import Status, Verdict
 from distcompat.faults import catalogue
 from distcompat.faults.fault import Condition, Situation
-from distcompat.planning.advice import Advice
-from distcompat.planning.plan import Plan, make_plan
+from distcompat.plan.advice import Advice
+from distcompat.plan.cells import Cell, Grid
+from distcompat.plan.fallback_names import Fallback
+from distcompat.plan.plan import Plan, make_plan
+from distcompat.plan.verdicts import Status, Verdict
 from distcompat.probe.config import ProbeConfig
 
 NO_DATA = "it moves no data in these tensors."

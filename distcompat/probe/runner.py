@@ -7,9 +7,9 @@ from typing import Protocol
 import torch
 
 from distcompat.c10d import transfers
-from distcompat.core.cells import COALESCED_GATHERS, DTYPES, MEANINGFUL, Cell, Collective, Op
-from distcompat.core.verdicts import TRIED, Status, Verdict
 from distcompat.errors import ProbeError, summarize
+from distcompat.plan.cells import COALESCED_GATHERS, DTYPES, MEANINGFUL, Cell, Collective, Op
+from distcompat.plan.verdicts import TRIED, Status, Verdict
 from distcompat.probe.cases import Case, Trial
 from distcompat.probe.deadline import Deadline
 

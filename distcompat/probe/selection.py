@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from distcompat.core.cells import (
+from distcompat.plan.cells import (
     BITWISE,
     DTYPES,
     LAYOUTS,
@@ -19,10 +19,10 @@ from distcompat.core.cells import (
     Op,
     TensorTrait,
 )
-from distcompat.core.fallback_names import Fallback
-from distcompat.core.verdicts import UNTESTED, Status, Verdict, Verdicts, doubt, worst
-from distcompat.planning.plan import Plan, Route
-from distcompat.planning.rewrites import rewrites
+from distcompat.plan.fallback_names import Fallback
+from distcompat.plan.plan import Plan, Route
+from distcompat.plan.rewrites import rewrites
+from distcompat.plan.verdicts import UNTESTED, Status, Verdict, Verdicts, doubt, worst
 from distcompat.probe.cases import Trial
 
 ODD = 7

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distcompat.core.calls import DTYPE_NAMES
-from distcompat.core.cells import DTYPES, SUMS, Kind, Op
+from distcompat.plan.calls import DTYPE_NAMES
+from distcompat.plan.cells import DTYPES, SUMS, Kind, Op
 from distcompat.verify.digests import integer_like
 
 _FOLDS = {Op.BAND: torch.bitwise_and, Op.BOR: torch.bitwise_or, Op.BXOR: torch.bitwise_xor}

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from distcompat.c10d import devices, dynamo, modes
-from distcompat.core.calls import Call
-from distcompat.core.cells import ALL_TO_ALLS, DTYPES, REDUCTIONS, Cell, Collective, Kind, Op
 from distcompat.errors import summarize
 from distcompat.fallbacks import layout
+from distcompat.fallbacks.host_work import HostWork
 from distcompat.fallbacks.pending import Pending
-from distcompat.fallbacks.work import FallbackWork
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import ALL_TO_ALLS, DTYPES, REDUCTIONS, Cell, Collective, Kind, Op
 from distcompat.verify import moves, reductions, samples
 from distcompat.verify.digests import digests
 from distcompat.verify.outcome import Outcome
@@ -61,7 +61,7 @@ class Check:
     _is_done: bool = False
     _event: object = None
     _segments: list[samples.Segment] = field(default_factory=list)
-    _work: Callable[[], FallbackWork | None] = lambda: None
+    _work: Callable[[], HostWork | None] = lambda: None
 
     def _halves(self, record: Tensor) -> Sequence[Tensor]:
         return record[..., _HEAD:].chunk(2, -1)
@@ -79,7 +79,8 @@ class Check:
             pending.buffers += [self._record, *call.tensors]
             pending.then(lambda: self._attempt(self._read_outputs, call))
 
-    def set_work(self, work: FallbackWork) -> None:
+    def set_work(self, work: HostWork) -> None:
+        """For a call whose steps after are still to run."""
         self._work = weakref.ref(work)
 
     @dynamo.untraced

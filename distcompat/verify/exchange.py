@@ -16,13 +16,12 @@ import torch
 from torch import Tensor
 
 from distcompat.c10d import devices, modes
-from distcompat.core.calls import Call
-from distcompat.core.cells import Cell, Collective, Op
-from distcompat.core.verdicts import Status, verdict_of
 from distcompat.fallbacks import executor
 from distcompat.fallbacks.pending import Pending, Send
-from distcompat.fallbacks.stream_work import side_stream
-from distcompat.planning.plan import Plan
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import Cell, Collective, Op
+from distcompat.plan.plan import Plan
+from distcompat.plan.verdicts import Status, verdict_of
 from distcompat.verify.digests import digests
 
 # A row's words: its digest, a stamp of its sender and turn, the sender's host, then the records.
@@ -78,7 +77,7 @@ class Link:
         module = devices.stream_module(self.device.type)
         with modes.unobserved(), contextlib.ExitStack() as stack:
             if module is not None:
-                stream = side_stream(module, self.device, "verify")
+                stream = devices.side_stream(self.device, "verify")
                 stack.enter_context(devices.on_stream(stream, self.device))
             yield
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from distcompat.core.calls import TORCH_DTYPES
 from distcompat.errors import WrongResultError, counted, name_ranks
+from distcompat.plan.calls import TORCH_DTYPES
 from distcompat.verify.check import Checked
 from distcompat.verify.outcome import Outcome
 

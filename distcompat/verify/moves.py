@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from distcompat.core.calls import Call
-from distcompat.core.cells import Collective
 from distcompat.errors import name_ranks
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import Collective
 from distcompat.verify.digests import digests, weights
 from distcompat.verify.outcome import Outcome
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from distcompat.core.cells import Op
 from distcompat.errors import name_ranks
+from distcompat.plan.cells import Op
 from distcompat.verify import bounds
 from distcompat.verify.bounds import Bound
 from distcompat.verify.outcome import Outcome

@@ -2,8 +2,8 @@
 
 import torch
 
-from distcompat.core.calls import TORCH_DTYPES, Call
-from distcompat.core.cells import DTYPES, Collective, Op
+from distcompat.plan.calls import TORCH_DTYPES, Call
+from distcompat.plan.cells import DTYPES, Collective, Op
 from distcompat.verify.check import Checked
 from distcompat.verify.digests import bits
 from distcompat.verify.exchange import HEAD, Link

@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from distcompat.core.calls import Call
-from distcompat.core.cells import Collective
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import Collective
 from distcompat.verify.digests import bits, real
 
 T = TypeVar("T")

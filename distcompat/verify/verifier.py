@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 
 from distcompat.c10d import user_code
-from distcompat.core.cells import ALL_TO_ALLS, Cell
+from distcompat.plan.cells import ALL_TO_ALLS, Cell
 from distcompat.verify import exchange, messages, rounding
 from distcompat.verify.check import Check, Checked, words_for
 from distcompat.verify.exchange import InFlight, Link, Rows, Votes
@@ -53,6 +53,8 @@ class Verifier:
         self.device = torch.device("cpu")
         """That of the group's latest call, unless the backend takes tensors on any."""
         self.takes_any_device = False
+        self.store_key: str | None = None
+        """Under which the members meet as the group is destroyed. None if it has no store."""
         self.calls = 0
         self._kinds: set[tuple[Cell, int]] = set()
         self._samples = most_samples(len(place.members))

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from distcompat.core.calls import Call
-from distcompat.core.cells import UNCOALESCED, Collective, Op
-from distcompat.core.fallback_names import Fallback
 from distcompat.errors import UnsupportedError
 from distcompat.fallbacks.layout import cat
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import UNCOALESCED, Collective, Op
+from distcompat.plan.fallback_names import Fallback
 from distcompat.xla import fallbacks, runtime
 from distcompat.xla.replica_groups import ReplicaGroups
 

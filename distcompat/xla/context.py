@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from distcompat.core.cells import Cell, Collective, TensorTrait
-from distcompat.core.fallback_names import Fallback
 from distcompat.errors import UnsupportedError
-from distcompat.patches import silent
-from distcompat.planning.plan import Plan
+from distcompat.intercept import silent
+from distcompat.plan.cells import Cell, Collective, TensorTrait
+from distcompat.plan.fallback_names import Fallback
+from distcompat.plan.plan import Plan
 from distcompat.xla import replica_groups, runtime
 from distcompat.xla.fallbacks import Replica
 from distcompat.xla.replica_groups import ReplicaGroups

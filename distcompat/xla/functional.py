@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 from distcompat.c10d import dynamo, process_groups
-from distcompat.core.calls import Call
-from distcompat.core.cells import Collective, Op
-from distcompat.core.fallback_names import Fallback
 from distcompat.errors import UnsupportedError
-from distcompat.patches.functional import read_group, read_op
-from distcompat.patches.ledger import Ledger, Patch
+from distcompat.intercept.functional import read_group, read_op
+from distcompat.intercept.ledger import Ledger, Patch
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import Collective, Op
+from distcompat.plan.fallback_names import Fallback
 from distcompat.xla import runtime
 from distcompat.xla.context import Context, GetContext
 from distcompat.xla.process_group import GroupPatch

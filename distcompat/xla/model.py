@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from distcompat.c10d import dynamo
-from distcompat.core.cells import Cell, Collective
-from distcompat.core.fallback_names import Fallback
-from distcompat.core.verdicts import Status
 from distcompat.errors import UnsupportedError
-from distcompat.patches.ledger import Ledger
+from distcompat.intercept.ledger import Ledger
+from distcompat.plan.cells import Cell, Collective
+from distcompat.plan.fallback_names import Fallback
+from distcompat.plan.verdicts import Status
 from distcompat.xla import fallbacks, replica_groups, runtime
 from distcompat.xla.context import Context, GetContext, grouped
 

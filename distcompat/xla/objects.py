@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from distcompat.core.calls import Call
-from distcompat.core.cells import Collective
 from distcompat.fallbacks import layout, shapes
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import Collective
 from distcompat.xla import runtime
 
 _MOVES = (Collective.BROADCAST, Collective.ALL_GATHER, Collective.GATHER, Collective.SCATTER)

@@ -12,9 +12,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from distcompat.core.cells import Cell, Collective, TensorTrait
-from distcompat.core.verdicts import NATIVE, TRIED, Status, Verdict, worst
 from distcompat.errors import ProbeError, summarize
+from distcompat.plan.cells import Cell, Collective, TensorTrait
+from distcompat.plan.verdicts import NATIVE, TRIED, Status, Verdict, worst
 
 ReplicaGroups = list[list[int]]
 

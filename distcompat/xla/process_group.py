@@ -14,12 +14,12 @@ from torch import Tensor
 
 from distcompat.c10d import arguments, process_groups, spelling
 from distcompat.c10d.process_groups import Group
-from distcompat.core.calls import Call
-from distcompat.core.cells import POINT_TO_POINT, REDUCE_SCATTERS, UNCOALESCED, Collective
-from distcompat.core.fallback_names import Fallback
 from distcompat.errors import UnsupportedError
 from distcompat.fallbacks import layout, shapes
-from distcompat.patches.ledger import ABSENT, Ledger, Patch
+from distcompat.intercept.ledger import ABSENT, Ledger, Patch
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import POINT_TO_POINT, REDUCE_SCATTERS, UNCOALESCED, Collective
+from distcompat.plan.fallback_names import Fallback
 from distcompat.xla import collectives, objects, runtime
 from distcompat.xla.collectives import OP_FALLBACKS, Collectives
 from distcompat.xla.context import Context, GetContext

@@ -18,21 +18,22 @@ from torch import Tensor
 
 from distcompat.c10d import process_groups, spelling, versions
 from distcompat.c10d.process_groups import Group
-from distcompat.core.calls import TORCH_DTYPES
-from distcompat.core.cells import REDUCTIONS, Cell, Collective, Grid, Op
-from distcompat.core.fallback_names import Fallback
-from distcompat.core.notices import NoticeKind
-from distcompat.core.verdicts import CATALOGUE, NATIVE, Status, Verdict
 from distcompat.environment.components import Component
 from distcompat.environment.settings import Settings
 from distcompat.environment.versions import release
 from distcompat.errors import MissingRanksError, ProbeError, summarize
 from distcompat.faults import catalogue
 from distcompat.faults.fault import Situation
-from distcompat.patches import ddp
-from distcompat.patches.ledger import Ledger
-from distcompat.patches.registry import GroupState, Registry
-from distcompat.planning.plan import Plan, Step, make_plan
+from distcompat.groups.registry import Registry
+from distcompat.groups.state import GroupState
+from distcompat.integrations import ddp
+from distcompat.intercept.ledger import Ledger
+from distcompat.plan.calls import TORCH_DTYPES
+from distcompat.plan.cells import REDUCTIONS, Cell, Collective, Grid, Op
+from distcompat.plan.fallback_names import Fallback
+from distcompat.plan.notices import NoticeKind
+from distcompat.plan.plan import Plan, Step, make_plan
+from distcompat.plan.verdicts import CATALOGUE, NATIVE, Status, Verdict
 from distcompat.probe import attendance
 from distcompat.probe.deadline import Deadline
 from distcompat.probe.messages import announcements, fault_warnings

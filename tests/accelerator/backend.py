@@ -1,4 +1,4 @@
-"""Backends for the device "sim", with NCCL's contract for streams, that misbehave to order."""
+"""Backends for the device "sim", with their vendors' order of calls, that misbehave to order."""
 
 import collections
 
@@ -25,15 +25,19 @@ _SINGLES = {
 }
 
 
-def register(name, behave=standins.Call.run, wait_blocks_host=False):
+def register(name, behave=standins.Call.run, wait_blocks_host=False, orders_sync_calls=None):
     """``behave`` is given each call, on host views of its tensors, as `standins` describes.
 
     With ``wait_blocks_host``, an async call returns at once and its data moves only in a ``wait``.
+    Without ``orders_sync_calls``, a sync call runs on the caller's stream beside the async ones,
+    as on XCCL. By default that goes by the name.
     """
+    if orders_sync_calls is None:
+        orders_sync_calls = name != "xccl"
 
     def create(options, _):
         created.append(options.group_size)
-        python = _Backend(options, behave, wait_blocks_host)
+        python = _Backend(options, behave, wait_blocks_host, orders_sync_calls)
         return extension.backend(options.group_rank, options.group_size, name, python)
 
     standins.register_name(name, create, extended_api=True, devices=["sim"])
@@ -54,9 +58,12 @@ class _Work:
         self.moves, self._blocks_host = moves, blocks_host
         self._end = stream.record_event()
 
-    def wait(self):
+    def move(self):
         while self.moves:
             self.moves.pop(0)()
+
+    def wait(self):
+        self.move()
         if self._blocks_host:
             self._end.synchronize()
         sim.current_stream().wait_event(self._end)
@@ -73,7 +80,8 @@ class _Work:
 
 
 class _Backend:
-    def __init__(self, options, behave, wait_blocks_host):
+    def __init__(self, options, behave, wait_blocks_host, orders_sync_calls):
+        self._orders_sync_calls = orders_sync_calls
         self._options, self._behave, self._blocks_host = options, behave, wait_blocks_host
         self._stream, self._last = sim.Stream(), None
         self._transport = self._batch = None
@@ -101,6 +109,8 @@ class _Backend:
 
     def end_coalescing(self):
         works, self._batch = self._batch, None
+        for work in () if self._blocks_host else works:  # As a collective's, its data moves now.
+            work.move()
         moves = [lambda work=work: work.wait() for work in works]
         return _Work(self._stream, [], works, moves, self._blocks_host)
 
@@ -143,12 +153,14 @@ class _Backend:
         if is_p2p and self._batch is None:
             stream = sim.Stream()
         stream.wait_stream(sim.current_stream())
-        if self._last is not None and not is_p2p:
+        # An XCCL barrier waits for the earlier calls all the same.
+        is_ordered = not is_p2p and (is_async or self._orders_sync_calls or method == "barrier")
+        if self._last is not None and is_ordered:
             stream.wait_event(self._last)
         with sim.stream(stream):
             for tensor in tensors:
                 extension.note_use(tensor, any(tensor is output for output in written), method)
-        if not is_p2p:
+        if is_ordered:
             self._last = stream.record_event()
         return stream
 

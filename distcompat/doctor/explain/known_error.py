@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from distcompat.core.cells import Name
+from distcompat.plan.cells import Name
 
 
 class Role(Name):

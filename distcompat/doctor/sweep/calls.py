@@ -16,11 +16,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distcompat.core.calls import TORCH_DTYPES
-from distcompat.core.cells import Cell, Collective, Op
 from distcompat.doctor.sweep.orders import Reading, Series
 from distcompat.doctor.sweep.table import parts_in
 from distcompat.errors import summarize
+from distcompat.plan.calls import TORCH_DTYPES
+from distcompat.plan.cells import Cell, Collective, Op
 
 _PERIOD = 4099
 _BY_RANK = 611

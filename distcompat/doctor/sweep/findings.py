@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from distcompat.core.cells import Cell
 from distcompat.doctor.aborts import LEFT_OUT
 from distcompat.doctor.naming import Ranks, host_of, where
 from distcompat.doctor.probe_findings import TURN_ON
@@ -13,6 +12,7 @@ from distcompat.doctor.stages import Stage
 from distcompat.doctor.sweep import table
 from distcompat.doctor.sweep.table import Place, Row, Sweep, Where, size_text
 from distcompat.errors import counted, name_ranks
+from distcompat.plan.cells import Cell
 
 TELL = "Do not train on this stack as it is. --reproducer prints a script for the backend's vendor."
 _IN_PIECES = (

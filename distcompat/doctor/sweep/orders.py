@@ -3,7 +3,7 @@
 from collections.abc import Generator, Mapping
 from typing import NamedTuple, TypeVar
 
-from distcompat.core.cells import Cell
+from distcompat.plan.cells import Cell
 
 T = TypeVar("T")
 

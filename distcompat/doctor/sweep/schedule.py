@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from distcompat.core.cells import Cell
 from distcompat.doctor.sweep.orders import WORLD, Leader, Reading, Series
 from distcompat.doctor.sweep.table import CELLS, Row, bus_bandwidth, bytes_of
+from distcompat.plan.cells import Cell
 
 MAX_SIZE = 64 << 20
 REPEATS = 25

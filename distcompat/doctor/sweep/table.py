@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from distcompat.core.cells import DTYPES, Cell, Collective, Name, Op
+from distcompat.plan.cells import DTYPES, Cell, Collective, Name, Op
 
 _WITH_PARTS = (
     Collective.REDUCE_SCATTER_TENSOR,

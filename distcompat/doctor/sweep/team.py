@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 
 from distcompat.c10d import process_groups
-from distcompat.core.cells import Cell
 from distcompat.doctor.sweep.calls import Buffers, Caller
 from distcompat.doctor.sweep.orders import Leader, Reading, Series
 from distcompat.doctor.sweep.table import bytes_of, size_text
+from distcompat.plan.cells import Cell
 from distcompat.probe.consensus import Consensus, Decide
 from distcompat.probe.quiet import without_preemption
 

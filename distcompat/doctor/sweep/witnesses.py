@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from distcompat.core.cells import Cell, Collective
 from distcompat.doctor.sweep import table
 from distcompat.doctor.sweep.orders import Series
 from distcompat.doctor.sweep.schedule import SMALL_PARTS
 from distcompat.doctor.sweep.table import Row
+from distcompat.plan.cells import Cell, Collective
 
 # A sign of slowness only starts the search. It takes the pairs' evidence to call anything slow.
 _LATENCY, _BYTES_A_SECOND = 0.01, 50e6

@@ -27,9 +27,10 @@ thread_local Group group;
 // Lists the memory that a call uses, and complains of any that is not on its communicator's device.
 void add_accesses(Accesses& accesses, const Call& call) {
   const size_t factor_bytes = call.factor.on_device ? kTypes[call.type].bytes : 0;
+  const bool only_sends = call.kind == Broadcast && call.in_bytes() && call.in == call.out;
   const Access used[] = {
       {.at = call.in, .bytes = call.in_bytes(), .writes = false},
-      {.at = call.out, .bytes = call.out_bytes(), .writes = true},
+      {.at = call.out, .bytes = call.out_bytes(), .writes = !only_sends},
       {.at = call.factor.on_device, .bytes = factor_bytes, .writes = false},
   };
   for (const Access& access : used) {
@@ -58,6 +59,12 @@ Result launch_group() {
   const Result error = std::exchange(group.error, Success);
   if (error || calls.empty()) return error;
 
+  // A default stream means that of the communicator's device, whichever device is current.
+  int callers_device;
+  cudaGetDevice(&callers_device);
+  const int device = calls.front().comm->device;
+  if (device != callers_device) cudaSetDevice(device);
+
   void* stream = calls.front().stream;
   const bool is_captured = is_capturing(stream);
   Accesses accesses;
@@ -81,6 +88,7 @@ Result launch_group() {
   });
   for (Comm* comm : comms) cudaEventRecord(comm->last_launch, stream);
   for (void* other : other_streams) follow(other, stream);
+  if (device != callers_device) cudaSetDevice(callers_device);
   return Success;
 }
 

@@ -18,6 +18,7 @@
 
 extern "C" {  // These are cuda.cpp's.
 cudaError_t cudaGetDevice(int* device);
+cudaError_t cudaSetDevice(int device);
 cudaError_t cudaDeviceGetPCIBusId(char* id, int size, int device);
 cudaError_t cudaMalloc(void** out, size_t bytes);
 cudaError_t cudaFree(void* at);

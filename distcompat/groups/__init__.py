@@ -1,0 +1,1 @@
+"""What happens to each new group (check in, probe, plan, patch), and what is kept about it."""

@@ -1,0 +1,164 @@
+"""The hooks that ``install()`` sets. What they call is loaded when the first one fires."""
+
+import contextlib
+import functools
+import logging
+import weakref
+from dataclasses import replace
+from datetime import timedelta
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import torch
+
+from distcompat import xla
+from distcompat.c10d import process_groups
+from distcompat.c10d.process_groups import Group
+from distcompat.environment.settings import Settings, read_settings
+from distcompat.errors import SettingsError, summarize
+from distcompat.groups.registry import Registry
+from distcompat.groups.state import GroupState
+from distcompat.integrations import mesh
+from distcompat.intercept import imports
+from distcompat.intercept.creation import Request, hook_creation
+from distcompat.intercept.ledger import Ledger
+from distcompat.plan.notices import Notice, NoticeKind
+
+if TYPE_CHECKING:
+    from distcompat.groups.setup import GroupSetup
+    from distcompat.xla.setup import XlaSetup
+
+logger = logging.getLogger("distcompat")
+
+_FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_collectives"
+_NN_FUNCTIONAL = "torch.distributed.nn.functional"
+
+
+class Installation:
+    """Everything between one ``install()`` and its ``uninstall()``."""
+
+    def __init__(self, thorough: bool) -> None:
+        self.verify: int | None = None
+        """What ``install`` was given, which overrides the variable."""
+        self.settings = Settings()
+        with contextlib.suppress(SettingsError):  # Each new group reads them again, and raises.
+            self.settings = read_settings()
+        self.ledger = Ledger()
+        self.registry = Registry(self._adopt)
+        self.notices: list[Notice] = []
+        self._thorough = thorough
+        self.has_hooks = False
+        """False while only ``attach`` has been called."""
+        self._sees_creation = False
+        self._worlds: weakref.WeakSet[Group] = weakref.WeakSet()
+        """The default groups that have been set up."""
+
+    @property
+    def has_groups(self) -> bool:
+        return process_groups.default_group() in self._worlds
+
+    def read_settings(self) -> Settings:
+        found = read_settings()
+        self.settings = found if self.verify is None else replace(found, verify=self.verify)
+        return self.settings
+
+    @functools.cached_property
+    def groups(self) -> "GroupSetup | None":
+        try:
+            from distcompat.groups.services import Services
+            from distcompat.groups.setup import GroupSetup
+        except Exception as error:
+            if _is_a_missing_file(error):
+                raise  # Perhaps on this rank alone, and the others would wait for it.
+            # A torch whose internals have moved must still init.
+            message = f"Nothing is repaired on torch {torch.__version__} ({summarize(error)})."
+            self.warn(message, logs=True)
+            return None
+        services = Services(
+            self.ledger, self.registry, lambda: self.settings, self.warn, self._thorough
+        )
+        groups = GroupSetup(services, lambda: self.xla)
+        # Ranks may be threads, and from Python 3.12 cached_property has no lock.
+        first: GroupSetup = vars(self).setdefault("groups", groups)
+        return first
+
+    @functools.cached_property
+    def xla(self) -> "XlaSetup":
+        from distcompat.xla.setup import XlaSetup
+
+        return XlaSetup(self.ledger, self.registry, self.read_settings, self.warn)
+
+    def xla_state(self) -> GroupState | None:
+        return self.xla.state() if "xla" in vars(self) else None
+
+    def set_hooks(self) -> None:
+        self.has_hooks = True
+        imports.when_imported(self.ledger, _FSDP2, self._patch_fsdp2)
+        imports.when_imported(self.ledger, _NN_FUNCTIONAL, self._patch_nn_functional)
+        mesh.patch(self.ledger, self.registry)
+        for name in (xla.MODEL, xla.BACKEND):
+            imports.when_imported(self.ledger, name, lambda module: self.xla.patch(module))
+        self._sees_creation = hook_creation(self.ledger, self._choose, self._created)
+        if not self._sees_creation and self.groups:
+            self.warn(
+                f"torch {torch.__version__} creates groups in a way that distcompat does not know, "
+                "so there is no probe. Only the catalogue's known faults are repaired."
+            )
+            self.groups.expect_any()
+
+    def set_up_existing_groups(self) -> None:
+        """Once for each world. Where ranks are threads, each has a world of its own."""
+        world = process_groups.default_group()
+        if self._sees_creation and world is not None and world not in self._worlds:
+            for group in process_groups.live_groups():
+                self._created(group, None, is_in_use=True)
+
+    def attach(self, group: Group) -> None:
+        if self.groups:
+            self.read_settings()
+            self.groups.attach(group)
+
+    def check(self, group: Group | None) -> None:
+        if "groups" in vars(self) and self.groups:
+            self.groups.check(group)
+
+    def warn(
+        self, message: str, logs: bool | None = None, kind: NoticeKind = NoticeKind.OTHER
+    ) -> None:
+        """Every rank keeps it for its report. One logs it, once: by default, rank 0 of the job."""
+        if (notice := Notice(message, kind)) not in self.notices:
+            self.notices.append(notice)
+            if process_groups.is_first_rank() if logs is None else logs:
+                logger.warning("distcompat: %s", message)
+
+    def _patch_fsdp2(self, module: ModuleType) -> None:
+        if self.groups:
+            from distcompat.integrations import fsdp2
+
+            fsdp2.patch(module, self.ledger, self.registry, self.warn)
+
+    def _patch_nn_functional(self, module: ModuleType) -> None:
+        from distcompat.integrations import nn_functional
+
+        nn_functional.patch(module, self.ledger, self.registry)
+
+    def _choose(self, request: Request) -> Request:
+        return self.groups.choose(request) if self.groups else request
+
+    def _created(self, group: Group, timeout: timedelta | None, is_in_use: bool = False) -> None:
+        if group is process_groups.default_group():
+            self._worlds.add(group)
+        if self.registry.bound(group) is None and self.groups:
+            self.read_settings()
+            self.groups.created(group, timeout, is_in_use)
+
+    def _adopt(self, group: Group) -> GroupState | None:
+        if self._sees_creation and process_groups.default_group() not in self._worlds:
+            return None  # This thread is a rank that has yet to call install().
+        return self.groups.adopt(group) if self.has_hooks and self.groups else None
+
+
+def _is_a_missing_file(error: Exception) -> bool:
+    if isinstance(error, ModuleNotFoundError):
+        return str(error.name).partition(".")[0] != "torch"
+    return isinstance(error, OSError)

@@ -1,0 +1,190 @@
+"""When a group is probed on itself: as it is created, or from inside one of the job's calls."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from distcompat.c10d import devices, hardware, process_groups
+from distcompat.c10d.process_groups import Group, GroupInfo
+from distcompat.errors import MissingRanksError, ProbeError, name_ranks, summarize
+from distcompat.faults.traits import is_listed, traits_of
+from distcompat.groups.services import Services
+from distcompat.groups.state import GroupState
+from distcompat.plan.cells import POINT_TO_POINT, Cell, Collective
+from distcompat.plan.plan import Plan
+from distcompat.plan.verdicts import UNTESTED
+from distcompat.probe import late, quiet
+from distcompat.probe.collective_consensus import CollectiveConsensus
+from distcompat.probe.config import ProbeConfig
+from distcompat.probe.consensus import AFTER_CHECK_IN, Consensus
+from distcompat.probe.deadline import Deadline, StuckError
+from distcompat.probe.in_place import InPlaceProbe, Target
+from distcompat.probe.result import ProbeResult
+
+_FIRST_PROBE = (
+    "Either a member has died, or the backend hangs on one of the probe's calls. "
+    "DISTCOMPAT_PROBE=0 turns the probe off."
+)
+_LATE_TRIAL = (
+    "This was the job's first {cell}, which distcompat tries before it lets it through. That trial "
+    "waits for every member, even if the call is async. If a member makes the call only after "
+    "hearing from one that has started it, this wait is the cause: make one such call earlier on "
+    "all members, or set DISTCOMPAT_PROBE=0. Otherwise a member has died, or the backend hangs."
+)
+
+
+@dataclass
+class GroupProber:
+    """It holds no reference to its group, which must be free to go once it is destroyed."""
+
+    services: Services
+    info: GroupInfo
+    config: ProbeConfig
+    results: dict[str, ProbeResult]
+    """By device type, for those that are probed in place."""
+    is_in_use: bool
+    """The job had the group before distcompat did."""
+    _lacking: dict[str, set[str]] = field(default_factory=dict)
+    """By device type, for those on which calls are tried before their first use."""
+    _stuck: str = ""
+
+    def __post_init__(self) -> None:
+        self.waiting = set(self.results)
+        """The device types whose probe is still to come."""
+
+    def is_due(self, plan: Plan, cell: Cell) -> bool:
+        if self._stuck:
+            return True
+        if cell.collective in POINT_TO_POINT:
+            return False
+        if plan.device in self.waiting:
+            return cell.collective is not Collective.BARRIER  # It names no device.
+        if cell.collective is Collective.BARRIER and len(self.info.backends) > 1:
+            return False  # Which of them it goes to is up to each rank.
+        return plan.device in self._lacking and late.is_due(plan, cell)
+
+    def notes(self) -> list[str]:
+        return [
+            f"{backend} on {device} will be probed at the group's first collective there."
+            for device, backend in self.info.backends.items()
+            if device in self.waiting
+        ]
+
+    def run(self, group: Group, state: GroupState, device: torch.device, cell: Cell) -> None:
+        if self._stuck:
+            raise MissingRanksError(self._stuck)
+        if state.batch is not None or devices.is_capturing(device.type):
+            return  # Nothing would run until that ends.
+        if device.type in self.waiting:
+            self.probe(group, state, device, at_creation=False)
+        if self.is_due(state.plans[device.type], cell):
+            self._try_late(group, state, device, cell)
+
+    def probe(
+        self, group: Group, state: GroupState, device: torch.device, at_creation: bool
+    ) -> None:
+        services, backend = self.services, self.info.backends[device.type]
+        self.waiting.discard(device.type)
+        if not is_listed(backend):
+            services.say(_unlisted(backend), self.info.rank == 0)
+        fixed = {}
+        if not at_creation:
+            # Only now is the hardware known, if the device was set after init.
+            met = [str(condition) for condition in hardware.conditions(device)]
+            services.warn_of_faults(self.info, replace(self.config, hardware=met))
+            # A send may be in flight whose recv is made after this, and both must go one way.
+            earlier = self.results[device.type].measured
+            cells = [c for c in self.config.grid.cells() if c.collective in POINT_TO_POINT]
+            fixed = {cell: earlier.get(cell, UNTESTED) for cell in cells}
+        target, deadline = self._target(group, device), Deadline(stall=self.info.timeout)
+        # On a group that the job has used, a call of ours could pair with one that is in flight.
+        if self.info.has_store and (self.is_in_use or group is process_groups.default_group()):
+            consensus = services.consensus(group, self.info, AFTER_CHECK_IN, not at_creation)
+        else:
+            consensus = self._through_the_group(target, state.plans[device.type], deadline)
+        timeout = services.timeout(self.info)
+        probe = InPlaceProbe(target, consensus, timeout, deadline, services.thorough, fixed)
+        calls_made = process_groups.calls_made(group) if self.is_in_use else None
+        remembered = services.job.in_place.setdefault((backend, device.type), {})
+        try:
+            with self._guarded(backend):
+                result, plan = probe.run(remembered, calls_made)
+        except ProbeError as error:
+            services.warn(probe_failed(summarize(error)), self.info.rank == 0)
+            state.notes = (*state.notes, summarize(error))
+            return
+        told = services.announce(result, plan, self.info)
+        state.notes = tuple(dict.fromkeys([*state.notes, *told]))
+        self._adopt(state, result, plan)
+        if result.was_probed and not plan.traits.catalogue_decides and late.SUM not in plan.broken:
+            self._lacking[device.type] = probe.lacking
+
+    def _try_late(self, group: Group, state: GroupState, device: torch.device, cell: Cell) -> None:
+        kind, deadline = device.type, Deadline(stall=self.info.timeout)
+        before, target = state.plans[kind], self._target(group, device)
+        consensus = self._through_the_group(target, before, deadline)
+        known = self._lacking[kind], self.results[kind], before
+        trials = late.LateTrials(target, consensus, self.info.timeout, deadline, *known)
+        with self._guarded(before.backend, _LATE_TRIAL.format(cell=cell)):
+            try:
+                trials.run(cell)
+            except ProbeError as error:
+                raise StuckError(str(error)) from None  # The members could not agree.
+            except MissingRanksError:
+                raise StuckError("a member did not give its verdict") from None
+        self._adopt(state, trials.result, trials.plan)
+
+    def _through_the_group(self, target: Target, plan: Plan, deadline: Deadline) -> Consensus:
+        start = functools.partial(target.through, plan)
+        what = f"{target.backend} among {name_ranks(self.info.members)}"
+        place = target.rank, target.size, target.device
+        return CollectiveConsensus(start, *place, what, AFTER_CHECK_IN, deadline)
+
+    def _adopt(self, state: GroupState, result: ProbeResult, plan: Plan) -> None:
+        self.results[plan.device] = result
+        state.set_plan(plan)
+
+    def _target(self, group: Group, device: torch.device) -> Target:
+        backend = self.info.backends[device.type]
+        send = functools.partial(self.services.methods.send, group)
+        is_blocking = traits_of(backend).is_in_blocking_mode(os.environ)
+        return Target(
+            backend, device, self.info.rank, self.info.size, self.config, send, is_blocking
+        )
+
+    @contextlib.contextmanager
+    def _guarded(self, backend: str, advice: str = _FIRST_PROBE) -> Iterator[None]:
+        """The job must not go on beside a thread that may still be inside the backend."""
+        try:
+            with quiet.quietly():
+                yield
+        except StuckError as error:
+            self._stuck = (
+                f"distcompat's probe of {backend} is stuck on rank "
+                f"{self.info.members[self.info.rank]} ({error}; the group's timeout is "
+                f"{self.info.timeout:g} s), so the group cannot be used. {advice}"
+            )
+            raise MissingRanksError(self._stuck) from None
+        except ProbeError:
+            raise
+        except BaseException as error:
+            self._stuck = f"distcompat's probe of {backend} did not finish ({summarize(error)})."
+            raise
+
+
+def probe_failed(cause: str) -> str:
+    return (
+        f"The probe failed ({cause}). Where it has no result, the catalogue's known faults are "
+        "repaired and the rest runs natively. DISTCOMPAT_PROBE=0 turns the probe off."
+    )
+
+
+def _unlisted(backend: str) -> str:
+    return (
+        f"Probing the unlisted backend {backend!r} with small calls. If the job aborts or hangs "
+        "here, set DISTCOMPAT_PROBE=0."
+    )

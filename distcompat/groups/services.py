@@ -1,0 +1,209 @@
+"""What the set-up of every group shares: the patches, the job's memory, and the way to the user."""
+
+import functools
+import hashlib
+import logging
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from distcompat.c10d import devices, nccl, process_groups, spelling
+from distcompat.c10d.process_groups import Group, GroupInfo
+from distcompat.environment.settings import Settings
+from distcompat.fallbacks.order import Order
+from distcompat.groups.registry import Registry
+from distcompat.groups.state import GroupState
+from distcompat.integrations import ddp, functional_autograd
+from distcompat.intercept import coverage, functional, observing, other_devices
+from distcompat.intercept.ledger import Ledger
+from distcompat.intercept.methods import Methods
+from distcompat.plan.cells import Collective
+from distcompat.plan.notices import NoticeKind
+from distcompat.plan.plan import Plan
+from distcompat.probe.collective_consensus import CollectiveConsensus
+from distcompat.probe.config import ProbeConfig
+from distcompat.probe.consensus import Consensus
+from distcompat.probe.in_place import Shape
+from distcompat.probe.messages import announcements, fault_warnings
+from distcompat.probe.result import ProbeResult, situations
+from distcompat.probe.store_consensus import StoreConsensus
+
+logger = logging.getLogger("distcompat")
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """What a group's members had agreed on when its creation ended."""
+
+    backends: dict[str, str]
+    config: ProbeConfig | None = None
+    """None if the group is left alone."""
+    results: dict[str, ProbeResult] = field(default_factory=dict)
+    plans: dict[str, Plan] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+@dataclass
+class Job:
+    """What is remembered for as long as a default group lasts."""
+
+    world: Agreement | None = None
+    subgroups: dict[object, Agreement] = field(default_factory=dict)
+    """What follows from the default group's, for each kind of subgroup."""
+    private: dict[tuple[str, str], ProbeResult] = field(default_factory=dict)
+    in_place: dict[tuple[str, str], dict[Shape, ProbeResult]] = field(default_factory=dict)
+    """Both by backend and device type."""
+    _names: "weakref.WeakKeyDictionary[Group, str]" = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    _named: Counter[str] = field(default_factory=Counter)
+
+    def name(self, group: Group, series: str) -> None:
+        """Name a group by its ranks, and by how many groups of those ranks came before it.
+
+        torch's own name may differ between its members, or be a sibling's too. Every member must
+        name the groups of one ``series`` in the same order. A group keeps its first name.
+        """
+        if group not in self._names:
+            ranks = repr(sorted(process_groups.members(group))).encode()
+            kind = f"{series}/{hashlib.sha256(ranks).hexdigest()[:16]}"
+            self._names[group] = f"{kind}/{self._named[kind]}"
+            self._named[kind] += 1
+
+    def store_for(self, group: Group) -> Any:
+        """Return where a group's members meet: for a named subgroup, in the default store."""
+        world = process_groups.default_group()
+        if group is world or group not in self._names:
+            return process_groups.store(group)
+        return process_groups.prefixed(
+            f"distcompat/{self._names[group]}", process_groups.store(world)
+        )
+
+
+@dataclass
+class Services:
+    ledger: Ledger
+    registry: Registry
+    settings: Callable[[], Settings]
+    warn: Callable[..., None]
+    thorough: bool
+
+    def __post_init__(self) -> None:
+        self.methods = Methods(self.ledger, self.registry)
+        self._jobs: weakref.WeakKeyDictionary[Group, Job] = weakref.WeakKeyDictionary()
+        self._said: set[str] = set()
+        self._has_looked = False
+
+    @property
+    def job(self) -> Job:
+        world = process_groups.default_group()
+        return Job() if world is None else self._jobs.setdefault(world, Job())
+
+    def timeout(self, info: GroupInfo) -> float:
+        """How long to wait for the other members."""
+        return self.settings().timeout or info.timeout
+
+    def consensus(
+        self, group: Group, info: GroupInfo, advice: str, is_mid_job: bool = False
+    ) -> Consensus:
+        """Return a way to agree that sends nothing on the group, unless it has no store."""
+        if info.has_store:
+            has_died = functools.partial(process_groups.is_connection_closed, group, info)
+            store, members = self.job.store_for(group), info.members
+            return StoreConsensus(
+                store, info.rank, members, info.backend_names, has_died, is_mid_job, advice
+            )
+        start = functools.partial(self.methods.send, group)
+        place = info.rank, info.size, device_for_consensus(info)
+        return CollectiveConsensus(start, *place, info.backend_names, advice)
+
+    def patch(self, group: Group, plans: Iterable[Plan], probes_later: Iterable[str] = ()) -> None:
+        """On the device types that are probed later, any collective may turn out to need it."""
+        process_groups.free_backends_last(group)
+        plans = list(plans)
+        with self.ledger.all_or_nothing():
+            for plan in plans:
+                is_later = plan.device in probes_later
+                wrapped = [c for c in spelling.METHODS if is_later or c in plan.wrapped]
+                reason = f"{plan.backend} on {plan.device} has gaps there"
+                if is_later:
+                    reason = f"to probe {plan.backend} on {plan.device}, and repair its gaps"
+                self.methods.wrap(type(group), wrapped, reason)
+                self._wrap_functional(plan.device, wrapped, reason)
+                if is_later or ddp.has_gaps(plan):
+                    ddp.patch(self.ledger, self.registry, reason)
+                functional_autograd.expect(self.ledger, self.registry, plan.device)
+            for kind in other_devices.unserved(group, [plan.device for plan in plans]):
+                reason = f"to stage {kind} tensors, for which the group has no backend"
+                self.patch_all(group, kind, reason)
+                other_devices.patch_batches(self.ledger, self.registry)
+                functional_autograd.expect(self.ledger, self.registry, kind)
+
+    def patch_all(self, group: Group, device: str, reason: str) -> None:
+        """So that every call on this device type passes through distcompat."""
+        self.methods.wrap(type(group), spelling.METHODS, reason)
+        self._wrap_functional(device, spelling.METHODS, reason)
+        ddp.patch(self.ledger, self.registry, reason)
+
+    def orders_for(self, group: Group, plans: dict[str, Plan]) -> dict[str, Order]:
+        """Return a new group's orders, by device type."""
+
+        def capture_end(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            self.registry.forget_orders()
+            original(*args, **kwargs)
+
+        orders = {}
+        for kind, plan in plans.items():
+            if plan.traits.orders_calls and plan.traits.moves_data and not plan.traits.is_traced:
+                orders[kind] = Order(plan.traits, nccl.orders_sends(group, kind))
+                functional.watch_waits(self.ledger, kind)
+                if graph := devices.graph_class(kind):
+                    reason = "a call in one capture cannot be waited for in the next"
+                    self.ledger.wrap(graph, "capture_end", reason, capture_end)
+        return orders
+
+    def warn_of_unknown_collectives(self) -> None:
+        if not self._has_looked:
+            self._has_looked = True
+            if names := coverage.unknown():
+                self.warn(
+                    f"torch {torch.__version__} has collectives that this release of distcompat "
+                    f"does not know, and so does not repair: {', '.join(names)}."
+                )
+
+    def observe(self, state: GroupState) -> None:
+        state.observes = True
+        observing.list_at_exit(self.ledger, self.registry)
+
+    def _wrap_functional(self, device: str, wrapped: Iterable[Collective], reason: str) -> None:
+        functional.register(self.ledger, self.registry, self.methods, device, set(wrapped), reason)
+
+    def announce(self, result: ProbeResult, plan: Plan, info: GroupInfo) -> list[str]:
+        told = list(announcements(result, plan))
+        for level, message in told:
+            self.say(message, info.rank == 0, level)
+        return [message for _, message in told]
+
+    def warn_of_faults(self, info: GroupInfo, config: ProbeConfig) -> None:
+        for device, backend in info.backends.items():
+            for message in fault_warnings(situations(config, backend, device)):
+                self.warn(message, info.rank == 0, NoticeKind.KNOWN_FAULT)
+
+    def say(self, message: str, logs: bool, level: int = logging.WARNING) -> None:
+        """Once, and without keeping it among the report's warnings."""
+        if message not in self._said:
+            self._said.add(message)
+            if logs:
+                logger.log(level, "distcompat: %s", message)
+
+
+def device_for_consensus(info: GroupInfo) -> torch.device:
+    """Only a group with no store needs one."""
+    if "cpu" in info.backends:
+        return torch.device("cpu")
+    kind = next(iter(info.backends))
+    return devices.chosen_device(kind, info.bound_device) or torch.device(kind)

@@ -1,0 +1,318 @@
+"""The set-up of each new group: check in, probe gloo, plan, patch, and see to the other probes."""
+
+import functools
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from distcompat.c10d import devices, process_groups, spelling
+from distcompat.c10d.process_groups import Group, GroupInfo
+from distcompat.environment import backend_string
+from distcompat.errors import DistCompatError, MissingRanksError, summarize
+from distcompat.faults.traits import traits_of
+from distcompat.groups import backend_choice, unagreed, verification
+from distcompat.groups.prober import GroupProber, probe_failed
+from distcompat.groups.services import Agreement, Services
+from distcompat.groups.state import GroupState
+from distcompat.intercept.creation import Request
+from distcompat.plan.notices import NoticeKind
+from distcompat.plan.plan import Plan
+from distcompat.probe import ordinary
+from distcompat.probe.check_in import assumed_config, check_in
+from distcompat.probe.config import ProbeConfig
+from distcompat.probe.consensus import (
+    AFTER_CHECK_IN,
+    AT_ATTACH,
+    AT_CHECK_IN,
+    Consensus,
+    abandoning,
+    errors_by_rank,
+)
+from distcompat.probe.private import PrivateProbe
+from distcompat.probe.result import NO_DATA, TURNED_OFF, ProbeResult, for_subgroup
+
+if TYPE_CHECKING:
+    from distcompat.xla.setup import XlaSetup
+
+_THREAD_TIMEOUT = 10.0
+_LAZY_TIMEOUT = 1800.0
+
+
+class GroupSetup:
+    def __init__(self, services: Services, xla: Callable[[], "XlaSetup"]) -> None:
+        self.services = services
+        self._xla = xla
+
+    def expect_any(self) -> None:
+        """Where creation cannot be seen: each group is adopted at its first call."""
+        reason = "the catalogue may have a fault"
+        self.services.methods.wrap(dist.ProcessGroup, spelling.METHODS, reason)
+
+    def choose(self, request: Request) -> Request:
+        if any(traits_of(name).is_traced for name in backend_string.names(request.backend)):
+            self._xla().meshes.record(request.ranks)
+        return backend_choice.choose(self.services, request)
+
+    def created(self, group: Group, timeout: timedelta | None, is_in_use: bool) -> None:
+        """If torch has made it, every member is here, and none has gone on to use it."""
+        registry = self.services.registry
+        registry.bind(group, GroupState({}))
+        if not process_groups.is_made_by_torch(group):
+            registry.bind(group, unagreed.state_for(self.services, group))
+            return
+        agreement = self.set_up(group, process_groups.read_info(group, timeout), is_in_use)
+        if group is process_groups.default_group():
+            self.services.job.world = agreement
+
+    def attach(self, group: Group) -> None:
+        """Every member is here, by the user's word."""
+        if process_groups.is_made_by_torch(group):
+            info = process_groups.read_info(group)
+        else:
+            info = unagreed.find_members(self.services, group)
+        self.services.registry.bind(group, GroupState({}))
+        self.set_up(group, info, is_in_use=True, is_attached=True)
+        unagreed.watch_reconfiguration(self.services, group)
+
+    def check(self, group: Group | None) -> None:
+        verification.settle(self.services, verification.groups_of(group))
+
+    def set_up(
+        self, group: Group, info: GroupInfo, is_in_use: bool, is_attached: bool = False
+    ) -> Agreement:
+        inherited = None
+        try:
+            if process_groups.is_made_by_torch(group):
+                self.services.job.name(group, "set-up")
+            if info.is_traced:
+                self._xla().meshes.bind(group)
+            inherited = None if is_attached else self._inherited(info)
+            agreement = inherited or self._agree(group, info, is_attached)
+            state = self._state(group, info, agreement, is_in_use)
+        except DistCompatError:
+            raise
+        except Exception as error:
+            agreement = self._from_catalogue(info)
+            self.services.warn(probe_failed(summarize(error)), info.rank == 0)
+            state = self._state(group, info, agreement, is_in_use)
+        self.services.registry.bind(group, state)
+        self.services.warn_of_unknown_collectives()
+        if not isinstance(prober := state.prober, GroupProber):
+            return agreement
+        for device in _connected_devices(info, prober, is_inherited=inherited is not None):
+            prober.probe(group, state, device, at_creation=True)
+        if inherited is None:
+            state.mesh_plans = dict(state.plans)
+            for note in prober.notes():
+                self.services.say(note, info.rank == 0, logging.INFO)
+        results = agreement.results | prober.results
+        return replace(agreement, results=results, plans=dict(state.plans), notes=state.notes)
+
+    def adopt(self, group: Group) -> GroupState:
+        """For a group whose creation was not seen, at its first call."""
+        if not process_groups.is_made_by_torch(group):
+            return unagreed.state_for(self.services, group)
+        info = process_groups.read_info(group)
+        agreement = self._inherited(info) or self._from_catalogue(info)
+        return self._state(group, info, agreement, is_in_use=False)
+
+    def _inherited(self, info: GroupInfo) -> Agreement | None:
+        """What the default group had agreed about this one's backends. Every rank has the same."""
+        job = self.services.job
+        world = job.world
+        if world is None or not info.backends.items() <= world.backends.items():
+            return None
+        kind = tuple(info.backends), info.size == 1, info.is_subgroup
+        if kind not in job.subgroups:
+            plans = {
+                device: plan for device, plan in world.plans.items() if device in info.backends
+            }
+            config = world.config
+            if config is not None:
+                reach = 0 if info.size == 1 else config.reach
+                config = replace(config, reach=reach, is_subgroup=info.is_subgroup)
+                plans = {device: for_subgroup(plan, config) for device, plan in plans.items()}
+            job.subgroups[kind] = Agreement(
+                info.backends, config, world.results, plans, world.notes
+            )
+        return job.subgroups[kind]
+
+    def _agree(self, group: Group, info: GroupInfo, is_attached: bool) -> Agreement:
+        services = self.services
+        if process_groups.moves_no_data(group):
+            return Agreement(info.backends, notes=("Left alone: a fake backend moves no data.",))
+        timeout = services.timeout(info)
+        if info.is_traced:
+            state = self._xla().set_up(group, timeout)
+            return Agreement(info.backends, plans=state.plans, notes=state.notes)
+        # Ranks that share a HashStore are threads, so none lacks the import; or they do not exist.
+        in_process = info.has_store and process_groups.is_in_process(services.job.store_for(group))
+        consensus = services.consensus(group, info, self._advice(is_attached))
+        with abandoning(consensus, timeout):
+            try:
+                wait = _THREAD_TIMEOUT if in_process else math.inf
+                wait = min(wait, self._lateness(info))
+                settings, remembered = services.settings(), services.job.private
+                config, known = check_in(info, settings, remembered, consensus, wait)
+            except MissingRanksError:
+                if not in_process:
+                    raise
+                return Agreement(info.backends, notes=("Left alone: its other ranks never came.",))
+            # A subgroup may well have a backend that the doctor was not run on.
+            for problem in () if info.is_subgroup else config.report_problems:
+                services.warn(problem, info.rank == 0)
+            services.warn_of_faults(info, config)
+            create, send = (
+                functools.partial(self._private_group, group, info),
+                services.methods.send,
+            )
+            probe = PrivateProbe(create, send, info, consensus, config, timeout, services.thorough)
+            found = probe.run(known) if config.probe and info.private_devices else {}
+            for device in info.backends.keys() - found.keys():
+                found[device] = _before_a_probe(config, info.backends[device], device)
+            plans = {device: found[device][1] for device in info.backends}
+            errors = self._patch_all(group, info, config, plans, consensus, probe.consensus_timeout)
+        for difference in config.differences:
+            message = f"{difference}. All ranks follow the cautious plan."
+            services.warn(message, info.rank == 0, NoticeKind.RANKS_DIFFER)
+        if errors:
+            message = f"Nothing is repaired on this group ({'; '.join(errors)})."
+            services.warn(message, info.rank == 0)
+            return Agreement(info.backends, notes=tuple(errors))
+        if probe.failures:
+            services.warn(probe_failed("; ".join(probe.failures)), info.rank == 0)
+        notes = self._conclude(info, config, found)
+        results = {device: result for device, (result, _) in found.items()}
+        notes += (*config.differences, *probe.failures)
+        return Agreement(info.backends, config, results, plans, tuple(notes))
+
+    def _private_group(self, like: Group, info: GroupInfo, *arguments: Any) -> Group:
+        private = process_groups.create_private_group(like, info, *arguments)
+        self.services.registry.bind(private, GroupState({}))
+        return private
+
+    def _advice(self, is_attached: bool) -> str:
+        """Return what to say of a member that does not check in."""
+        if is_attached:
+            return AT_ATTACH
+        world = self.services.job.world
+        return AFTER_CHECK_IN if world and world.results else AT_CHECK_IN
+
+    def _lateness(self, info: GroupInfo) -> float:
+        """How late a member may be. Under lazy init, the group's timeout does not bound that."""
+        if self.services.settings().timeout is None and process_groups.connects_lazily(info):
+            return max(info.timeout, _LAZY_TIMEOUT)
+        return self.services.timeout(info)
+
+    def _patch_all(
+        self,
+        group: Group,
+        info: GroupInfo,
+        config: ProbeConfig,
+        plans: dict[str, Plan],
+        consensus: Consensus,
+        timeout: float,
+    ) -> list[str]:
+        """A rank that has its patches and one that does not would make different calls."""
+        failure = ""
+        try:
+            self.services.patch(group, plans.values(), _in_place_devices(info, config))
+        except Exception as error:
+            failure = f"patching torch: {summarize(error)}"
+        return list(
+            consensus.agree(failure, lambda all: errors_by_rank(all, info.members), timeout)
+        )
+
+    def _conclude(
+        self, info: GroupInfo, config: ProbeConfig, found: dict[str, tuple[ProbeResult, Plan]]
+    ) -> list[str]:
+        """Remember what the private probe has found, and tell the user."""
+        notes, remembered = [], self.services.job.private
+        for device, (result, plan) in found.items():
+            if device in _in_place_devices(info, config):
+                continue
+            if config.reach > 0 or (plan.backend, device) not in remembered:
+                remembered[plan.backend, device] = result
+            notes += self.services.announce(result, plan, info)
+        return notes
+
+    def _state(
+        self, group: Group, info: GroupInfo, agreement: Agreement, is_in_use: bool
+    ) -> GroupState:
+        config, plans = agreement.config, dict(agreement.plans)
+        state = GroupState(info.backends, plans, agreement.notes)
+        if config is None:
+            return state
+        if type(group) is not dist.ProcessGroup:
+            state.rank, state.size = info.rank, info.size
+        for kind in config.devices:
+            if device := devices.chosen_device(kind, info.bound_device):
+                state.devices[kind] = device
+        in_place = _in_place_devices(info, config)
+        self.services.patch(group, plans.values(), in_place)
+        if config.observe:
+            self.services.observe(state)
+        if config.verify:
+            verification.start(self.services, group, info, state, config)
+        if not config.observe:
+            state.orders = self.services.orders_for(group, plans)
+        results = {device: agreement.results[device] for device in in_place}
+        results = {device: one for device, one in results.items() if one.skipped != NO_DATA}
+        if results:
+            state.prober = GroupProber(self.services, info, config, results, is_in_use)
+        return state
+
+    def _from_catalogue(self, info: GroupInfo) -> Agreement:
+        """It needs no word with the other ranks."""
+        config = assumed_config(info, self.services.settings())
+        self.services.warn_of_faults(info, config)
+        plans = {
+            device: ProbeResult({}).plan(config, backend, device)
+            for device, backend in info.backends.items()
+            if not traits_of(backend).is_traced  # Lazy tensors have patches of their own.
+        }
+        return Agreement(info.backends, config, {}, plans, ("Not probed: the catalogue decides.",))
+
+
+def _in_place_devices(info: GroupInfo, config: ProbeConfig) -> list[str]:
+    if not config.probe:
+        return []
+    return [device for device in info.backends if device not in info.private_devices]
+
+
+def _before_a_probe(config: ProbeConfig, backend: str, device: str) -> tuple[ProbeResult, Plan]:
+    result = ProbeResult({}, skipped=TURNED_OFF)
+    plan = result.plan(config, backend, device)
+    if config.probe:
+        precautions = ordinary.precautions(config.grid, plan.traits)
+        open_cells = {c: v for c, v in precautions.items() if not plan.verdicts[c].is_gap}
+        result = ProbeResult(open_cells, skipped="not yet.")
+        if open_cells:
+            plan = result.plan(config, backend, device)
+    return result, plan
+
+
+def _connected_devices(
+    info: GroupInfo, prober: GroupProber, is_inherited: bool
+) -> list[torch.device]:
+    """Those to probe now. The others wait for the first collective, where a lazy backend connects.
+
+    A subgroup's accelerator always waits: a mesh has many, and an unused one costs no memory.
+    """
+    found = []
+    for kind in prober.results:
+        backend = info.backends[kind]
+        if kind == "cpu":
+            serves = [device for device, name in info.backends.items() if name == backend]
+            is_connected = traits_of(backend).connects_at_creation or serves == ["cpu"]
+        else:
+            is_connected = kind in prober.config.devices and not is_inherited
+        if is_connected and (device := devices.chosen_device(kind, info.bound_device)):
+            found.append(device)
+    return found

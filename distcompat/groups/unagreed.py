@@ -1,0 +1,90 @@
+"""Groups whose members have not agreed on a plan, such as one made by hand to reach a server.
+
+A member may run stock torch, so nothing is sent on them, and a call is changed only if stock is
+sure to refuse it or get it wrong. ``attach`` lets the members agree after all.
+"""
+
+import functools
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from distcompat.c10d import process_groups, spelling, versions
+from distcompat.c10d.process_groups import Group, GroupInfo
+from distcompat.c10d.spelling import LOCAL_GRID
+from distcompat.errors import DistCompatError
+from distcompat.faults import catalogue
+from distcompat.faults.fault import Condition, Situation
+from distcompat.faults.traits import traits_of
+from distcompat.groups.services import Services, device_for_consensus
+from distcompat.groups.state import GroupState
+from distcompat.plan.plan import Plan, make_plan
+from distcompat.probe.collective_consensus import CollectiveConsensus
+from distcompat.probe.consensus import AT_ATTACH
+
+_SURE = (
+    "Not probed, as its members have not agreed on a plan: only what stock is sure to refuse or "
+    "get wrong is repaired. distcompat.attach(group) repairs the rest."
+)
+_STOCK = "Left stock, as its size need not be that of its registered ranks, until it is attached."
+
+
+def state_for(services: Services, group: Group) -> GroupState:
+    backends = process_groups.backends(group)
+    if process_groups.moves_no_data(group) or any(
+        traits_of(n).is_traced for n in backends.values()
+    ):
+        return GroupState(backends)
+    size = process_groups.size_of(group)
+    plans = {kind: _plan(services, name, kind, size == 1) for kind, name in backends.items()}
+    if not process_groups.is_as_registered(group):
+        wrapped = {c for plan in plans.values() for c in plan.wrapped if c in spelling.METHODS}
+        services.methods.wrap(type(group), sorted(wrapped), "to warn of a silently wrong call")
+        return GroupState(backends, notes=(_STOCK,), watched=plans)
+    services.patch(group, plans.values())
+    state = GroupState(backends, plans, (_SURE,), size=size)
+    if services.settings().observe:
+        services.observe(state)
+    else:
+        state.orders = services.orders_for(group, plans)
+    return state
+
+
+def _plan(services: Services, backend: str, device: str, is_alone: bool) -> Plan:
+    """Nothing is forced here: that would change a call which the peer makes natively."""
+    conditions = frozenset([Condition.ONE_RANK] if is_alone else [])
+    situation = Situation(backend, device, versions.versions_for([backend]), conditions)
+    verdicts = catalogue.sure_gaps(LOCAL_GRID.cells(), situation)
+    plan = make_plan(backend, device, verdicts, skip=services.settings().skip)
+    return replace(plan, is_agreed=False)
+
+
+def find_members(services: Services, group: Group) -> GroupInfo:
+    size = process_groups.size_of(group)
+    if size is None:
+        raise DistCompatError(
+            "This group has no size yet, so it cannot be attached. With torchft, call "
+            "distcompat.attach(group) after each configure()."
+        )
+    info = process_groups.read_loose_info(group, group.rank(), size)
+    if info.has_store:
+        return info
+    # A wrapper such as torchft's says that every member is rank 0. The order of a gather tells.
+    send, token = functools.partial(services.methods.send, group), uuid.uuid4().hex
+    device = device_for_consensus(info)
+    consensus = CollectiveConsensus(send, 0, size, device, "this group", AT_ATTACH)
+    return replace(info, rank=consensus.exchange(token, services.timeout(info)).index(token))
+
+
+def watch_reconfiguration(services: Services, group: Group) -> None:
+    """After torchft's ``configure`` the group has other members, though perhaps as many."""
+
+    def configure(original: Callable[..., Any], self: Group, *args: Any, **kwargs: Any) -> Any:
+        if state := services.registry.bound(self):
+            state.leave_stock()
+        return original(self, *args, **kwargs)
+
+    owner = next((cls for cls in type(group).__mro__ if "configure" in vars(cls)), None)
+    if owner is not None:
+        services.ledger.wrap(owner, "configure", "its members change there", configure)

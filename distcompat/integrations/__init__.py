@@ -1,0 +1,1 @@
+"""Patches above the collectives: FSDP2, DDP, meshes and autograd."""

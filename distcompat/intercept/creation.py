@@ -1,0 +1,89 @@
+"""The hooks that see each group being created."""
+
+import inspect
+import threading
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from distcompat.c10d.process_groups import Group, is_registered, live_groups, made_by_hand
+from distcompat.intercept.ledger import Ledger
+
+_c10d: Any = dist.distributed_c10d
+
+
+class Request(NamedTuple):
+    """What torch asks of ``_new_process_group_helper``."""
+
+    size: int
+    rank: int | None
+    ranks: list[int]
+    """Empty for the default group."""
+    backend: str
+    store: Any
+    options: Any
+    device_id: torch.device | None
+    timeout: timedelta | None
+
+
+def _as_chosen(
+    choose: Callable[[Request], Request], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    options = "pg_options" if "pg_options" in kwargs else "backend_options"  # From torch 2.6.
+    names = options, "device_id", "timeout"
+    chosen = choose(Request._make([*args[:5], *map(kwargs.get, names)]))
+    changed = {name: value for name, value in zip(names, chosen[5:], strict=True) if name in kwargs}
+    return (*chosen[:5], *args[5:]), kwargs | changed
+
+
+def hook_creation(
+    ledger: Ledger,
+    choose: Callable[[Request], Request],
+    created: Callable[[Group, timedelta | None], None],
+) -> bool:
+    """Call ``choose`` on every rank as ``init_process_group`` or ``new_group`` begins, and
+    ``created`` on each member as it ends, with the group's timeout.
+
+    Those two cannot be wrapped themselves: ``init_device_mesh`` and many scripts hold earlier
+    references to them. Both call the functions hooked here. False if this torch lacks them.
+    """
+    helper = getattr(_c10d, "_new_process_group_helper", None)
+    if helper is None or not hasattr(_c10d, "_is_barrier_after_init"):
+        return False
+    signature = inspect.signature(helper)
+    latest = threading.local()
+
+    def remember(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        latest.creation = None
+        if len(args) > 4 and isinstance(args[3], str):
+            args, kwargs = _as_chosen(choose, args, kwargs)
+        before = set(live_groups()) if kwargs.get("pg_tag") else ()  # A tag may name one of those.
+        result = original(*args, **kwargs)
+        if isinstance(result, tuple) and isinstance(result[0], dist.ProcessGroup):
+            given = signature.bind_partial(*args, **kwargs).arguments
+            given.update(given.pop("kwargs", {}))  # Under another library's wrapper.
+            if result[0] not in before:
+                made_by_hand.add(result[0])  # Until it is announced.
+            latest.creation = weakref.ref(result[0]), given.get("timeout")
+        return result
+
+    def announce(original: Callable[[], int]) -> int:
+        remembered, latest.creation = getattr(latest, "creation", None), None
+        if remembered is not None and is_registered(group := remembered[0]()):
+            made_by_hand.discard(group)
+            created(group, remembered[1])
+        return original()
+
+    def default_timeout(original: Callable[[str], timedelta], backend: str) -> timedelta:
+        return original("gloo" if backend == "nccl" else backend)  # The same, without its warning.
+
+    if not dist.is_nccl_available() and hasattr(_c10d, "_get_default_timeout"):
+        ledger.wrap(_c10d, "_get_default_timeout", "this build has no nccl", default_timeout)
+    reason = "to probe each new backend"
+    ledger.wrap(_c10d, "_new_process_group_helper", reason, remember)
+    ledger.wrap(_c10d, "_is_barrier_after_init", reason, announce)
+    return True

@@ -1,0 +1,206 @@
+"""The wrappers on a group's class, which every Python call path goes through."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable
+from types import MethodType
+from typing import Any
+
+import torch.distributed as dist
+
+from distcompat.c10d import dynamo, spelling
+from distcompat.c10d.process_groups import Group
+from distcompat.fallbacks.pending import Pending
+from distcompat.groups.registry import Registry
+from distcompat.intercept import calls, plain, silent
+from distcompat.intercept.ledger import ABSENT, Ledger, Patch
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import POINT_TO_POINT, REDUCE_SCATTERS, REDUCTIONS, Collective
+
+Handler = Callable[..., Any]
+"""Takes the group, its state, the native method, and that method's args and kwargs."""
+
+
+class _Inside(threading.local):
+    group: Group = None
+    """The group whose own method is running. What that calls on itself is left alone."""
+
+
+_inside = _Inside()
+
+
+class _Method:
+    """Stands in for one method of one class."""
+
+    def __init__(
+        self,
+        cls: type,
+        name: str,
+        original: Any,
+        patch: Patch,
+        registry: Registry,
+        handler: Handler,
+        collective: Collective | None,
+    ) -> None:
+        functools.update_wrapper(self, getattr(cls, name), updated=())
+        self._cls: Any = cls
+        self._name = name
+        self._original = original
+        self._patch = patch
+        self._registry = registry
+        self._handler = handler
+        self._collective = collective
+        # Nothing overrides the methods of a plain group, so its calls can take a shorter way.
+        self.entry: Callable[..., Any] = self
+        self.plain = cls if cls is dist.ProcessGroup and collective else None
+        if self.plain and collective in plain.READERS:
+            self.entry = _entry(self, _unbound(cls, original), patch, registry, collective)
+
+    def native(self, group: Group) -> Any:
+        if self._original is ABSENT:
+            return getattr(super(self._cls, group), self._name)
+        return self._original.__get__(group, type(group))
+
+    def serves(self, group: Group) -> bool:
+        return type(group) is self._cls and self._patch.active and _inside.group is not group
+
+    def __call__(self, group: Group, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(group, args, kwargs)
+
+    def call(self, group: Group, args: tuple[Any, ...], kwargs: dict[str, Any], *kind: Any) -> Any:
+        state = self._registry.state_of(group) if self.serves(group) else None
+        native = self.native(group)
+        if self._cls is not dist.ProcessGroup:
+            native = functools.partial(_call_inside, group, native)
+        if state is None:
+            return native(*args, **kwargs)
+        if state.has_changed(group) or not state.plans:
+            if state.watched and self._collective:
+                given = [*args, *kwargs.values()]
+                silent.warn_of_stock(self._registry.told, state.watched, self._collective, given)
+            return native(*args, **kwargs)
+        return self._handler(group, state, native, args, kwargs, *kind)
+
+
+class _Slot:
+    """What is put into the class. Only the class refers to it, so the ledger notices if it goes.
+
+    It is a descriptor so that subclasses can be shown the original. pybind takes any Python
+    function that it finds for an override, and the original would then call it back without end.
+    """
+
+    def __init__(self, method: _Method) -> None:
+        functools.update_wrapper(self, method, updated=())
+        self._method, self._plain, self._entry = method, method.plain, method.entry
+
+    def __get__(self, group: Group, owner: type | None = None) -> Any:
+        if type(group) is self._plain:
+            return MethodType(self._entry, group)
+        if group is None:
+            return self
+        method = self._method
+        return MethodType(method, group) if method.serves(group) else method.native(group)
+
+    def __call__(self, group: Group, /, *args: Any, **kwargs: Any) -> Any:
+        return self._method(group, *args, **kwargs)
+
+
+def _unbound(cls: type, original: Any) -> Any:
+    if type(original).__name__ == "instancemethod":  # pybind's
+        return original.__func__
+    return lambda group, *args: original.__get__(group, cls)(*args)
+
+
+def _entry(
+    general: _Method,
+    native: Callable[..., Any],
+    patch: Patch,
+    registry: Registry,
+    collective: Collective,
+) -> Callable[..., Any]:
+    """Return a way in that goes straight to the backend with a plain call of a native kind.
+
+    Every line of it is paid for by each of the job's calls: benchmarks/native_call.py.
+    """
+    read, name, decisions = plain.READERS[collective], str(collective), registry.decisions
+    is_p2p, reduces = collective in POINT_TO_POINT, collective in REDUCTIONS
+    scatters, is_async = collective in REDUCE_SCATTERS, spelling.is_async
+
+    @functools.wraps(general, updated=())
+    def entry(group: Group, /, *args: Any, **kwargs: Any) -> Any:
+        kind = None
+        try:
+            if not kwargs and (tensor := read(args)) is not None:
+                kind = (
+                    id(group),
+                    name,
+                    tensor.dtype,
+                    tensor.is_cpu or tensor.device,
+                    reduces and hash(args[-1].reduceOp),
+                    scatters and is_async(args[-1]),
+                )
+        except plain.OTHER_OVERLOAD:
+            pass
+        decision = decisions.get(kind)
+        if decision is None:
+            return general.call(group, args, kwargs, kind)
+        if decision.order is None or not patch.active:
+            return native(group, *args)
+        return decision.order.native(
+            decision.device, is_p2p, is_async(args[-1]), native, group, *args
+        )
+
+    dynamo.never_trace(entry)
+    return entry
+
+
+def _call_inside(group: Group, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    outer, _inside.group = _inside.group, group
+    try:
+        return method(*args, **kwargs)
+    finally:
+        _inside.group = outer
+
+
+class Methods:
+    def __init__(self, ledger: Ledger, registry: Registry) -> None:
+        self._ledger = ledger
+        self._registry = registry
+        self._wrappers: dict[tuple[type, str], _Method] = {}
+        self.calls = calls.Calls(self.send, registry)
+
+    def wrap(self, cls: type, collectives: Iterable[Collective], reason: str) -> None:
+        for collective in collectives:
+            for name in spelling.METHODS[collective]:
+                handler = functools.partial(self.calls.method, collective, name)
+                self._wrap(cls, name, reason, handler, collective)
+            why = "to finish fallbacks when a coalesced batch ends"
+            self._wrap(cls, "_start_coalescing", why, self.calls.start_batch)
+            self._wrap(cls, "_end_coalescing", why, self.calls.end_batch)
+
+    def _wrap(
+        self,
+        cls: type,
+        name: str,
+        reason: str,
+        handler: Handler,
+        collective: Collective | None = None,
+    ) -> None:
+        def make(original: Any, patch: Patch) -> _Slot:
+            wrapper = _Method(cls, name, original, patch, self._registry, handler, collective)
+            self._wrappers[cls, name] = wrapper
+            return _Slot(wrapper)
+
+        self._ledger.replace(cls, name, reason, make)
+
+    def send(self, group: Group, call: Call, like: Any = None) -> Pending:
+        """Hand a call to the backend, below the wrappers."""
+        is_plain = type(group) is dist.ProcessGroup
+        name, args = spelling.spell(call, like)
+        wrapper = self._wrappers.get((type(group), name))
+        native = getattr(group, name) if wrapper is None else wrapper.native(group)
+        work = native(*args) if is_plain else _call_inside(group, native, *args)
+        return Pending([] if work is None else [work], [], call.inputs + call.outputs)
+
+
+dynamo.never_trace(_Slot.__get__, _Slot.__call__, _Method.__call__)

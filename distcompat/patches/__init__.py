@@ -1,1 +1,0 @@
-"""What is replaced in torch, and the ledger that undoes it."""

@@ -1,0 +1,106 @@
+"""What a job takes from a saved report, for one backend. Small, as every rank sends its own."""
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from distcompat.environment import backend_string
+from distcompat.plan.cells import DTYPES, Cell, Collective, Grid
+from distcompat.plan.size_limits import SizeLimits
+from distcompat.plan.verdicts import REPORT, Status, Verdict
+
+_DETAIL = "by the report that DISTCOMPAT_FROM names"
+_SURE = 8
+"""The smaller sizes are clear of a rare fault once this many wrong calls should have shown."""
+_LEAST_BYTES = 64
+"""Pieces any smaller than this are no repair."""
+
+
+@functools.cache
+def _positions() -> dict[Cell, int]:
+    """The same on every rank, whatever its torch."""
+    cells = Grid(tuple(Collective), tuple(DTYPES)).cells()
+    return {cell: position for position, cell in enumerate(cells)}
+
+
+@dataclass(frozen=True)
+class Advice:
+    refused: int = 0
+    wrong: int = 0
+    """A bit for each cell."""
+    limits: tuple[tuple[int, int], ...] = ()
+    """`SizeLimits.swept`, with each cell as its position."""
+    ranks: int = 1
+
+    def overrule(self, verdicts: dict[Cell, Verdict]) -> None:
+        """Only towards caution: what this job's own probe has seen to fail stays as it is."""
+        for status, cells in ((Status.WRONG, self.wrong), (Status.REFUSED, self.refused)):
+            for cell, verdict in verdicts.items():
+                if cells >> _positions()[cell] & 1 and not verdict.is_gap:
+                    verdicts[cell] = Verdict(status, _DETAIL, REPORT)
+
+    def size_limits(self) -> SizeLimits:
+        cells = list(_positions())
+        return SizeLimits({cells[position]: most for position, most in self.limits}, self.ranks)
+
+
+def merged(advices: Iterable[Advice]) -> Advice:
+    """Every gap that any has, and the lowest of their limits."""
+    advices, limits = list(advices), defaultdict(set)
+    for advice in advices:
+        for position, most in advice.limits:
+            limits[position].add(most)
+    return Advice(
+        functools.reduce(operator.or_, (advice.refused for advice in advices)),
+        functools.reduce(operator.or_, (advice.wrong for advice in advices)),
+        tuple((at, min(found - {0}, default=0)) for at, found in sorted(limits.items())),
+        max(advice.ranks for advice in advices),
+    )
+
+
+def advice_in(report: Mapping[str, Any], backend: str, device: str) -> Advice | None:
+    """None if the report says nothing of this backend. A damaged one raises what Python does."""
+    place, gaps = (backend, device), {Status.REFUSED: 0, Status.WRONG: 0}
+    entries = [entry for group in report["capabilities"] for entry in group["backends"]]
+    entries = [entry for entry in entries if (entry["backend"], entry["device"]) == place]
+    for row in (row for entry in entries for row in entry["verdicts"]):
+        cell = Cell.of(row["collective"], row["op"], row["dtype"], row["trait"])
+        if row["status"] in gaps and cell in _positions():
+            gaps[row["status"]] |= 1 << _positions()[cell]
+    sweep = report.get("sweep")
+    if not sweep or sweep["device"] != device or not _serves(sweep["backend"], device, backend):
+        return Advice(gaps[Status.REFUSED], gaps[Status.WRONG]) if entries else None
+    series, limits = defaultdict(list), []
+    for row in sorted(sweep["rows"], key=lambda row: row["bytes"]):
+        series[Cell.of(row["collective"], row["op"], row["dtype"], None)].append(row)
+    for cell, rows in series.items():
+        most = right_up_to(rows)
+        if most is not None:
+            limits.append((_positions()[cell], most // DTYPES[str(cell.dtype)].size))
+        elif any(row["wrong_calls"] for row in rows):
+            gaps[Status.WRONG] |= 1 << _positions()[cell]
+    ranks = max(1, operator.index(sweep["ranks"]))
+    return Advice(gaps[Status.REFUSED], gaps[Status.WRONG], tuple(limits), ranks)
+
+
+def _serves(given: str, device: str, backend: str) -> bool:
+    """The doctor's ``--backend`` may be compound."""
+    return any(entry in ((device, backend), ("", backend)) for entry in backend_string.parse(given))
+
+
+def right_up_to(rows: list[Mapping[str, Any]]) -> int | None:
+    """For one call's rows of a sweep, by size. In bytes: 0 for always, None for no size."""
+    failed = [index for index, row in enumerate(rows) if row["wrong_calls"] or row.get("refused")]
+    if not failed:
+        return 0
+    below, span = rows[: failed[0]], rows[failed[0] : failed[-1] + 1]
+    calls, wrong = (sum(row[key] for row in span) for key in ("calls", "wrong_calls"))
+    is_rare = 0 < 2 * wrong < calls
+    if is_rare and sum(row["calls"] for row in below) * wrong < _SURE * calls:
+        return None
+    return (
+        operator.index(below[-1]["bytes"]) if below and below[-1]["bytes"] >= _LEAST_BYTES else None
+    )

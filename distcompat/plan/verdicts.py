@@ -1,0 +1,74 @@
+"""What is known about a backend, cell by cell."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from distcompat.plan.cells import Cell, Name
+
+
+class Status(Name):
+    """From best to worst."""
+
+    NATIVE = "native"
+    UNTESTED = "untested"
+    DISTRUSTED = "distrusted"
+    REFUSED = "refused"
+    WRONG = "wrong"
+
+
+_GAPS = frozenset((Status.DISTRUSTED, Status.REFUSED, Status.WRONG))
+
+
+TRIED, CATALOGUE, REPORT = "tried", "catalogue", "report"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    detail: str = ""
+    """The error if refused, the values if wrong, the fault's id if distrusted."""
+    evidence: str = field(default="", compare=False)
+    """How it is known: `TRIED`, `CATALOGUE`, `REPORT`, "inferred from" a cell, or empty."""
+
+    @property
+    def is_gap(self) -> bool:
+        return self.status in _GAPS
+
+    @property
+    def is_broken(self) -> bool:
+        """Seen to fail, where `is_gap` also covers what is only suspected."""
+        return self.status is Status.REFUSED or self.status is Status.WRONG
+
+    def inferred_from(self, cell: Cell) -> "Verdict":
+        """The same verdict for another cell, given that this one is the verdict on ``cell``."""
+        if self.evidence != TRIED:
+            return self
+        return Verdict(self.status, self.detail, f"inferred from {cell}")
+
+    def __str__(self) -> str:
+        text = f"{self.status}: {self.detail}" if self.detail else str(self.status)
+        return f"{text} ({self.evidence})" if self.evidence else text
+
+
+NATIVE = Verdict(Status.NATIVE, evidence=TRIED)
+UNTESTED = Verdict(Status.UNTESTED)
+
+Verdicts = Mapping[Cell, Verdict]
+
+_SEVERITY = {status: position for position, status in enumerate(Status)}
+
+
+def doubt(detail: str, like: Cell) -> Verdict:
+    return Verdict(Status.DISTRUSTED, detail, f"inferred from {like}")
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=lambda verdict: _SEVERITY[verdict.status])
+
+
+def verdict_of(verdicts: Verdicts, cell: Cell) -> Verdict:
+    """A cell with both a dtype and a trait is as bad as the worse of the two."""
+    if cell.trait is None or cell.dtype is None:
+        return verdicts.get(cell, UNTESTED)
+    by_dtype = verdicts.get(Cell(cell.collective, cell.op, cell.dtype), UNTESTED)
+    return worst([by_dtype, verdicts.get(Cell(cell.collective, trait=cell.trait), UNTESTED)])

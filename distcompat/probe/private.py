@@ -1,0 +1,308 @@
+"""The probe of gloo: a few ranks try hundreds of calls, on a private group that can be given up.
+
+Every rank goes through the same rounds, whatever fails on it: an error becomes part of its message,
+and what follows from the error is part of the decision.
+"""
+
+import contextlib
+import functools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+from distcompat.c10d import devices, process_groups
+from distcompat.c10d.process_groups import Group, GroupInfo
+from distcompat.errors import MissingRanksError, ProbeError, summarize
+from distcompat.fallbacks import executor
+from distcompat.fallbacks.pending import Pending
+from distcompat.faults import catalogue
+from distcompat.faults.traits import traits_of
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import Cell
+from distcompat.plan.plan import Plan
+from distcompat.plan.verdicts import TRIED, UNTESTED, Status, Verdict, doubt, worst
+from distcompat.probe import quiet, runner, selection
+from distcompat.probe.cases import Case, Trial
+from distcompat.probe.config import ProbeConfig
+from distcompat.probe.consensus import Consensus, errors_by_rank
+from distcompat.probe.deadline import Deadline
+from distcompat.probe.interruptible import Interruptible
+from distcompat.probe.result import (
+    NO_DATA,
+    ProbeResult,
+    decode_withdrawn,
+    encode_withdrawn,
+    situations,
+)
+from distcompat.probe.store_consensus import StoreConsensus
+
+# Seconds that the trials may take; on a CPU they need under one. DISTCOMPAT_TIMEOUT is often half
+# an hour: too long to hold up a job for a probe that is stuck.
+_LEAST_BUDGET, _CPU_BUDGET, _ACCELERATOR_BUDGET = 10.0, 30.0, 180.0
+_CPU_STALL = 10.0
+_SLACK = 2.0
+_MOST_REPLANS = 4
+
+_ONLY_ON_THE_HOST = (
+    "it copies these tensors to the host, so its gaps there count here too, with the catalogue's."
+)
+
+
+@dataclass
+class PrivateProbe:
+    create_group: Callable[[list[int], str, float], Group]
+    """From the team's ranks, a name and a timeout."""
+    send: Callable[[Group, Call], Pending]
+    info: GroupInfo
+    consensus: Consensus
+    config: ProbeConfig
+    timeout: float
+    """For the other ranks to come."""
+    thorough: bool
+
+    def __post_init__(self) -> None:
+        self._backends = {kind: self.info.backends[kind] for kind in self.info.private_devices}
+        self._chosen = [kind for kind in self.config.devices if kind in self._backends]
+        if not self.thorough:
+            # Most jobs give gloo no CUDA tensor. Each call with one makes the host wait, and in
+            # torch 2.10 gloo's threads then open a context on GPU 0. So only the doctor tries them.
+            self._chosen = [kind for kind in self._chosen if kind == "cpu"]
+        self._team = next((t for t in self.config.teams if self.info.rank in t), None)
+        self._probers = [rank for team in self.config.teams for rank in team]
+        self._is_cpu_only = set(self._chosen) <= {"cpu"}
+        most = _CPU_BUDGET if self._is_cpu_only else _ACCELERATOR_BUDGET
+        self._budget = min(max(self.timeout, _LEAST_BUDGET), most)
+        self.consensus_timeout = max(self.timeout, self._budget) + _SLACK
+        self._private: Group = None
+        self._lacking: list[str] = []
+        self.failures: list[str] = []
+
+    def run(self, known: dict[str, ProbeResult]) -> dict[str, tuple[ProbeResult, Plan]]:
+        """The result and plan for each device type. What went wrong on the way is in `failures`."""
+        results = {
+            kind: ProbeResult({}, skipped=_ONLY_ON_THE_HOST) for kind in self._backends
+        } | known
+        wanted = [kind for kind in self._chosen if kind not in known]
+        is_stuck = True
+        try:
+            with (
+                quiet.quietly(),
+                quiet.without_preemption() if wanted == ["cpu"] else nullcontext(),
+            ):
+                if wanted:
+                    self._find_lacking([kind for kind in wanted if kind != "cpu"])
+                    results |= self._measure(wanted)
+                results = {kind: self._or_sibling(kind, results) for kind in results}
+                found = {kind: (r, self._plan(kind, r)) for kind, r in results.items()}
+                for kind in wanted:
+                    if results[kind].was_probed and not self.failures:
+                        found[kind] = self._verify(*found[kind])
+            is_stuck = bool(self.failures)
+        finally:
+            if self._private is not None:
+                process_groups.destroy_private_group(self._private, is_stuck)
+            self._private = None
+        return found
+
+    def _find_lacking(self, accelerators: list[str]) -> None:
+        """Agree on the dtypes that a team member's device cannot hold.
+
+        This must follow the check-in, which tells whether each rank has a device of its own.
+        """
+        if not accelerators:
+            return
+        dtypes = [name for name in self.config.dtypes if name not in selection.EXPERIMENTAL]
+        own: list[str] = []
+        for kind in accelerators if self._team else ():
+            if device := devices.chosen_device(kind, self.info.bound_device):
+                own += runner.dtypes_lacking(device, dtypes)
+        self._lacking = self.consensus.agree(
+            own,
+            lambda all: sorted(set().union(*all.values())),
+            self.consensus_timeout,
+            self._probers,
+        )
+
+    def _or_sibling(self, device: str, results: dict[str, ProbeResult]) -> ProbeResult:
+        """Without a probe of its own, a device distrusts what its backend got wrong on another."""
+        result, backend = results[device], self._backends[device]
+        for other, sibling in results.items():
+            if result.skipped and sibling.was_probed and self._backends[other] == backend:
+                gaps = {
+                    cell: doubt(f"not tried, and a gap on {other}", cell)
+                    for cell, verdict in sibling.measured.items()
+                    if verdict.is_gap
+                }
+                return replace(result, measured=gaps)
+        return result
+
+    def _scope(self, device: str, team: list[int], thorough: bool) -> selection.Scope:
+        grid, is_cpu = self.config.grid, device == "cpu"
+        avoided = () if thorough else traits_of(self._backends[device]).not_probed_at_init
+        lacks = [] if is_cpu else self._lacking
+        never = frozenset(cell for cell in grid.cells() if cell.dtype in lacks)
+        return selection.Scope(grid, len(team), thorough, not is_cpu, avoided, never)
+
+    def _plan(self, device: str, result: ProbeResult) -> Plan:
+        return result.plan(self.config, self._backends[device], device)
+
+    def _measure(self, wanted: list[str]) -> dict[str, ProbeResult]:
+        def tiers(team: list[int]) -> list[tuple[str, list[Trial]]]:
+            both = {d: selection.tiers(self._scope(d, team, self.thorough)) for d in wanted}
+            return [
+                (device, both[device][tier]) for tier in range(selection.TIERS) for device in wanted
+            ]
+
+        def decide(messages: dict[int, Any]) -> Any:
+            by_team = [self._tried(tiers(team), team, messages) for team in self.config.teams]
+            results = {device: self._result(device, by_team).encoded(grid) for device in wanted}
+            return results, self._errors(messages)
+
+        grid = self.config.grid
+        batches = tiers(self._team) if self._team else []
+        message = self._attempt([(device, trials, None) for device, trials in batches])
+        results, errors = self.consensus.agree(
+            message, decide, self.consensus_timeout, self._probers
+        )
+        self.failures += errors
+        return {device: ProbeResult.decoded(data, grid) for device, data in results.items()}
+
+    @staticmethod
+    def _tried(
+        tiers: list[tuple[str, list[Trial]]], team: list[int], messages: dict[int, Any]
+    ) -> list[tuple[str, Trial, Verdict]]:
+        """The trials of the tiers that the whole team finished, each with the worst verdict."""
+        finished = zip(tiers, *(messages[rank]["results"] for rank in team), strict=False)
+        read = functools.cache(lambda status, detail: Verdict(Status(status), detail, TRIED))
+        return [
+            (device, trial, worst([read(*row) for row in rows]))
+            for (device, trials), *results in finished
+            for trial, *rows in zip(trials, *results, strict=True)
+        ]
+
+    def _result(self, device: str, by_team: list[list[tuple[str, Trial, Verdict]]]) -> ProbeResult:
+        measured: dict[Cell, Verdict] = {}
+        for team, rows in zip(self.config.teams, by_team, strict=True):
+            tried = [(trial, verdict) for kind, trial, verdict in rows if kind == device]
+            if failure := selection.shared_failure(tried):
+                if failure.status is Status.REFUSED:
+                    raise ProbeError(
+                        f"{self._backends[device]} failed every call: {failure.detail}"
+                    )
+                return ProbeResult({}, skipped=NO_DATA)
+            for cell, verdict in selection.conclude(self.config.grid, tried).items():
+                if len(team) == 1 < self.info.size and not verdict.is_gap:
+                    verdict = UNTESTED  # A one-rank verdict never serves a larger group.
+                measured[cell] = worst([measured.get(cell, verdict), verdict])
+        measured = {cell: v for cell, v in measured.items() if v.status is not Status.UNTESTED}
+        return ProbeResult(measured | self._avoided(device, measured), reach=self.config.reach)
+
+    def _avoided(self, device: str, measured: dict[Cell, Verdict]) -> dict[Cell, Verdict]:
+        """A collective that was not tried at all may be missing, as in torch 2.6's debug mode."""
+        avoided = self._scope(device, [], self.thorough).avoided
+        cells = [
+            cell
+            for cell in self.config.grid.cells()
+            if cell.collective in avoided and cell not in measured
+        ]
+        listed = catalogue.judge(cells, {}, situations(self.config, self._backends[device], device))
+        untried = Verdict(Status.DISTRUSTED, "not tried, so its calls are made one by one")
+        return {cell: untried for cell in cells if not listed[cell].is_gap}
+
+    def _verify(self, result: ProbeResult, plan: Plan) -> tuple[ProbeResult, Plan]:
+        """Try a sample of the routes; if any fails, try them all and withdraw those to blame."""
+        thorough = self.thorough
+        for _ in range(_MOST_REPLANS + 1):
+            failed = self._failing_routes(plan, thorough)
+            if not failed:
+                break
+            if thorough:
+                result = replace(result, withdrawn=result.withdrawn | failed)
+                plan = self._plan(plan.device, result)
+            thorough = True
+        else:
+            # Still failing: give up on the cells whose routes have changed since they were tried.
+            cells = {cell for cell, _ in result.withdrawn}
+            result = replace(result, withdrawn=selection.all_fallbacks(cells))
+            plan = self._plan(plan.device, result)
+        return result, plan
+
+    def _failing_routes(self, plan: Plan, thorough: bool) -> frozenset[Any]:
+        sample = functools.cache(functools.partial(selection.verification, plan))
+
+        def trials(team: list[int]) -> list[Trial]:
+            return sample(self._scope(plan.device, team, thorough))
+
+        def decide(messages: dict[int, Any]) -> Any:
+            failed = {
+                trial.cell
+                for team in self.config.teams
+                for _, trial, verdict in self._tried([(plan.device, trials(team))], team, messages)
+                if verdict.is_gap
+            }
+            return encode_withdrawn(selection.to_blame(plan, failed)), self._errors(messages)
+
+        if not plan.routes:
+            return frozenset()
+        message = self._attempt([(plan.device, trials(self._team), plan)] if self._team else [])
+        blamed, errors = self.consensus.agree(
+            message, decide, self.consensus_timeout, self._probers
+        )
+        self.failures += errors
+        return frozenset() if errors else decode_withdrawn(blamed)
+
+    def _attempt(self, batches: list[tuple[str, list[Trial], Plan | None]]) -> Any:
+        """This rank's message: verdicts for the batches that it finished, and why not the rest."""
+        message: dict[str, Any] = {"results": [], "error": ""}
+        deadline = Deadline(self._budget, _CPU_STALL if self._is_cpu_only else math.inf)
+        try:
+            for device_type, trials, plan in batches:
+                group = self._private_group()
+                device = devices.chosen_device(device_type, self.info.bound_device)
+                assert device is not None
+                start = functools.partial(self._start, group, plan)
+                place = group.rank(), group.size(), device
+                work = functools.partial(runner.run_trials, trials, start, *place, deadline)
+                verdicts = deadline.run(device, work)
+                message["results"].append([(v.status, v.detail) for v in verdicts])
+        except MissingRanksError:
+            raise
+        except Exception as error:
+            message["error"] = summarize(error)
+        return message
+
+    def _start(self, group: Group, plan: Plan | None, case: Case) -> Pending:
+        def send(call: Call) -> Pending:
+            sent = self.send(group, call)
+            sent.most_in_flight = traits_of(self._backends[call.device.type]).most_in_flight
+            return sent
+
+        return (
+            send(case.call) if plan is None else executor.repair(plan, case.call, send, Counter())
+        )
+
+    def _private_group(self) -> Group:
+        if self._private is None:
+            assert self._team is not None
+            name = f"distcompat-{self.consensus.name}-{self._team[0]}"
+            create = functools.partial(self.create_group, self._team, name, self._budget)
+            self._private = self._while_all_live(create)
+        return self._private
+
+    def _while_all_live(self, connect: Callable[[], Group]) -> Group:
+        """gloo would wait out its timeout for a member that has died since it checked in."""
+        consensus, team = self.consensus, self._team or []
+        if process_groups.has_a_world_for_each_thread():
+            return connect()
+        assert isinstance(consensus, StoreConsensus)
+        with contextlib.closing(Interruptible()) as calls:
+            deadline = time.monotonic() + self._budget + _SLACK
+            return calls.call(connect, deadline, lambda: consensus.raise_if_dead(team))
+
+    def _errors(self, messages: dict[int, Any]) -> list[str]:
+        errors = {rank: message["error"] for rank, message in messages.items()}
+        return errors_by_rank(errors, self.info.members)

@@ -1,1 +1,0 @@
-"""What happens to each new group: check in, probe, plan, patch, tell the user."""
