@@ -18,12 +18,15 @@ marks = [
 ]
 
 
-def run(function, size, *args, **keywords):
-    """As `ranks.run`, but a complaint fails the test, and so does a context on another device."""
-    return ranks.run(_checked, size, function, args, **keywords)
+def run(function, size, *args, shared=(), **keywords):
+    """As `ranks.run`, but a complaint fails the test, and so does a context on another device.
+
+    ``shared``: the devices on which stock torch opens one in every rank.
+    """
+    return ranks.run(_checked, size, function, args, shared, **keywords)
 
 
-def _checked(rank, function, args):
+def _checked(rank, function, args, shared):
     try:
         result = function(rank, *args)
     except Exception as error:
@@ -31,7 +34,7 @@ def _checked(rank, function, args):
             raise AssertionError("\n".join(problems)) from error
         raise
     problems = _problems_once_idle(rank) if rank in fakecuda.contexts() else fakecuda.problems()
-    strays = [device for device in fakecuda.contexts() if device != rank]
+    strays = [device for device in fakecuda.contexts() if device not in (rank, *shared)]
     problems += [f"rank {rank} has a context on device {device}" for device in strays]
     assert not problems, "\n".join(problems)
     return result

@@ -128,6 +128,8 @@ def known_faults(rank, backend, device, how):
 def test_the_known_faults_however_the_device_is_chosen(target, how):
     if how != "before init" and (target[1] == "cpu" or TORCH < (2, 3)):
         pytest.skip("needs an accelerator and torch 2.3")
+    if (how, target[0]) == ("device_id", "gloo"):
+        pytest.skip("stock torch then tries to split gloo as it does NCCL, and raises")
     if (how, target[1]) == ("after init", "xpu"):
         pytest.skip("this hangs: xccl-device-not-set")
     assert not listing(on(target, known_faults, how))

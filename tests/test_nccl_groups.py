@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import on_nccl
 import pytest
+import ranks
 import torch
 import torch.distributed as dist
 from on_nccl import run, start
@@ -157,7 +158,10 @@ def one_never_comes(rank, on_a_subgroup):
 
 @pytest.mark.parametrize("on_a_subgroup", [False, True])
 def test_a_member_that_does_not_come_is_not_said_to_lack_the_import(on_a_subgroup):
-    message, _ = run(one_never_comes, 2, on_a_subgroup, env={"DISTCOMPAT_TIMEOUT": "4"})
+    if TORCH >= (2, 16) and not on_a_subgroup:
+        pytest.skip("this torch connects at init, and so is probed there")
+    # The device is never idle again, which the usual runner would wait for.
+    message, _ = ranks.run(one_never_comes, 2, on_a_subgroup, env={"DISTCOMPAT_TIMEOUT": "4"})
     assert ("among ranks 0, 1" if on_a_subgroup else "rank 1 did not join") in message
     assert "is in another call" in message and "import" not in message
 

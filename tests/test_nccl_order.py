@@ -39,7 +39,7 @@ def test_a_batchs_work_is_not_polled():
 
 
 def answers(rank, on, op):
-    os.environ["TORCH_NCCL_ENABLE_TIMING"] = "1"
+    os.environ["TORCH_NCCL_ENABLE_TIMING" if TORCH >= (2, 2) else "NCCL_ENABLE_TIMING"] = "1"
     start(rank, on=on)
     work, found = dist.all_reduce(bits(rank), op, async_op=True), {}
     work.wait()
@@ -95,6 +95,24 @@ def after_a_functional_call(rank, way):
 def test_a_fallback_follows_a_functional_call(way):
     env = {**LAGGING, "DISTCOMPAT_FORCE": "avg"}
     assert run(after_a_functional_call, 2, way, env=env) == [([1] * 4, 2)] * 2
+
+
+def before_a_ddp_step(rank):
+    """DDP's all-reduce follows the call on stock torch, so its result is there after the step."""
+    start(rank)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).cuda())
+    ones, side = torch.ones(1, 2, device="cuda"), torch.cuda.Stream()
+    for _ in range(3):
+        model(ones).sum().backward()
+    with torch.cuda.stream(side):
+        tensor = torch.full((2, 2), rank, device="cuda").t()
+        dist.all_reduce(tensor, async_op=True)
+    model(ones).sum().backward()
+    return tensor.tolist()
+
+
+def test_ddp_follows_a_fallback_on_another_stream():
+    assert run(before_a_ddp_step, 2, env=LAGGING) == [[[1, 1], [1, 1]]] * 2
 
 
 def captured(rank):

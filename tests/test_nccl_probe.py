@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from on_nccl import run, start
 from oracle import Case, failures
-from ranks import ROOT, needs_torch, on_hosts
+from ranks import ROOT, TORCH, needs_torch, on_hosts
 
 import distcompat
 from distcompat.doctor import gaps
@@ -33,7 +33,7 @@ def costs(rank, device_set):
     first_call()
     at_the_start = fakecuda.counts()
     assert fakecuda.host_syncs(at_the_start) <= 30
-    assert 50 < fakecuda.nccl_calls(at_the_start) <= 100
+    assert 50 < fakecuda.nccl_calls(at_the_start) <= 100, at_the_start
     assert at_the_start["nccl.comm.init"] == 1
     # Of a new shape, of one that only rank 1 knows, and of one that all know.
     for members, most in (([0, 1], 30), ([1, 2], 4), ([0, 2], 4), ([0, 1, 2], 4)):
@@ -103,7 +103,7 @@ def from_another_thread(rank):
 
 def test_no_thread_opens_a_context_on_another_ranks_gpu():
     run(from_another_thread, 2)
-    run(never_sets_a_device, 2)
+    run(never_sets_a_device, 2, shared=[0] if TORCH < (2, 2) else [])
 
 
 def test_a_gloo_group_beside_nccl_leaves_the_gpu_alone():
@@ -113,7 +113,7 @@ def test_a_gloo_group_beside_nccl_leaves_the_gpu_alone():
 def on_a_faulty_subgroup(rank, on):
     start(rank, on=on, device_set="after init")
     group = dist.new_group([0, 2])
-    cases = [Case("all_gather", None, "uint8"), Case("all_reduce", "SUM", "int32")]
+    cases = [Case("all_gather_into_tensor", None, "uint8"), Case("all_reduce", "SUM", "int32")]
     cases.append(Case("all_reduce", "MAX"))
     found = failures(cases, group, "cuda") if rank != 1 else {}
     assert not distcompat.report().warnings
@@ -151,8 +151,8 @@ def test_a_verdict_says_how_it_is_known():
 def on_gh200(rank, variables):
     os.environ |= variables
     on_hosts(rank, 1)
-    start(rank, device_set="after init")
     torch.cuda.get_device_properties = lambda _: SimpleNamespace(name="NVIDIA GH200", major=9)
+    start(rank, device_set="after init")
     first_call()
     return [text.split()[2] for text in distcompat.report().warnings]
 
@@ -188,6 +188,6 @@ def test_the_doctor_says_nothing_false_of_a_healthy_nccl():
 def test_the_command_for_real_hardware_passes(tmp_path):
     complaints = tmp_path / "complaints"
     env = os.environ | {"FAKECUDA_DEVICES": "3", "FAKECUDA_LOG": str(complaints)}
-    done = python(ROOT / "tests" / "hardware.py", cwd=tmp_path, env=env)
+    done = python(ROOT / "tests" / "hardware.py", "nccl:cuda", cwd=tmp_path, env=env)
     assert done.returncode == 0, (tmp_path / "hardware-report.md").read_text()
     assert not complaints.exists(), complaints.read_text()

@@ -17,6 +17,8 @@ import distcompat
 pytestmark = on_nccl.marks
 
 FLOAT8 = [name for name in oracle.MOVABLE if name.startswith(("float8", "float4"))]
+GLOOS_OWN = [0] if TORCH < (2, 16) else []
+"""The device on which gloo's threads open a context."""
 
 
 def failing(rank, cases, on=True, backend="nccl"):
@@ -116,8 +118,9 @@ def test_what_nccl_does_right_keeps_its_native_call(probe):
 
 def test_gloo_takes_a_coalesced_all_reduce_of_cuda_tensors():
     cases = [Case("all_reduce_coalesced", "SUM", mode=mode) for mode in ("sync", "wait")]
-    assert not listing(run(failing, 2, cases, True, "gloo"))
-    assert "unsupported device type" in listing(run(failing, 2, cases[:1], False, "gloo"))
+    assert not listing(run(failing, 2, cases, True, "gloo", shared=GLOOS_OWN))
+    on_stock = run(failing, 2, cases[:1], False, "gloo", shared=GLOOS_OWN)
+    assert "unsupported device type" in listing(on_stock)
 
 
 def polled(rank, on, is_strided):
@@ -138,4 +141,4 @@ def polled(rank, on, is_strided):
 @needs_torch(2, 6)
 def test_gloos_reduce_scatter_of_cuda_tensors_completes_when_it_is_polled():
     for on, is_strided in ((True, False), (True, True), (False, False)):
-        assert run(polled, 2, on, is_strided, deadline=60) == [True, True]
+        assert run(polled, 2, on, is_strided, shared=GLOOS_OWN, deadline=60) == [True, True]

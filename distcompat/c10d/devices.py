@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -100,21 +100,12 @@ def on_stream(stream: Any, device: torch.device) -> Iterator[None]:
 
 
 def current_stream(device: torch.device) -> Any:
-    """Return this thread's current stream on ``device``, or None if it has no streams."""
-    return _stream_getter(device)()
+    """Return this thread's current stream on ``device``, or None if it has no streams.
 
-
-@functools.cache
-def _stream_getter(device: torch.device) -> Callable[[], Any]:
-    """Every native call on an accelerator asks, and torch's generic way is the cheapest."""
+    Not ``torch.accelerator``'s, whose events open a context on the thread's current device too.
+    """
     module = stream_module(device.type)
-    if module is None:
-        return lambda: None
-    generic: Any = vars(torch).get("accelerator")
-    own = generic and generic.current_accelerator()
-    if own is not None and own.type == device.type:
-        return functools.partial(generic.current_stream, device.index)
-    return functools.partial(module.current_stream, device)
+    return module and module.current_stream(device)
 
 
 @functools.lru_cache(maxsize=256)

@@ -62,8 +62,7 @@ class Order:
         *args: Any,
     ) -> Any:
         """Make a call that needs no repair, on the caller's stream, and return its Work."""
-        if self._steps is not None:
-            self.follow_steps(device)
+        self.follow_steps(device)
         work = call(*args)
         if is_p2p and not self.covers_sends:
             return work
@@ -120,7 +119,9 @@ class Order:
 
     def follow_steps(self, device: torch.device) -> None:
         """Put the caller's stream after the last step, if the script has changed streams since."""
-        current = self._current_stream(device)
+        if self._steps is None:
+            return
+        current = self._current_stream(device)  # At the edge of a capture, this forgets them.
         if self._steps is not None and self._steps != current:
             current.wait_stream(self._steps)
 

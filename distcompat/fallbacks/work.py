@@ -115,10 +115,11 @@ class QueuedWork(RepairedWork):
 
     def get_future(self) -> Future[list[Tensor]]:
         results = self._results
-        if self._needs_waiting and (futures := self.pending.futures()):
+        futures = self._needs_waiting and self.pending.futures()
+        if futures and not _has_failed(futures[-1]):
             last: Future[Any] = futures[-1]
             return last.then(lambda done: (done.value(), results)[1])  # value() raises its error.
-        if self._needs_waiting:  # The backend has no futures.
+        if self._needs_waiting:  # The backend has no future that will do.
             self.wait()
             device = results[0].device
             if (stream := devices.current_stream(device)) is not None:
@@ -132,6 +133,16 @@ class QueuedWork(RepairedWork):
         with devices.on_stream(stream, device):  # The future records an event there.
             future.set_result(results)
         return future
+
+
+def _has_failed(future: Future[Any]) -> bool:
+    """NCCL's future of a sound gather fails from the start on every rank but the root."""
+    try:
+        if future.done():
+            future.value()
+    except RuntimeError:
+        return True
+    return False
 
 
 dynamo.never_trace(RepairedWork.wait, QueuedWork.is_completed, QueuedWork.get_future)

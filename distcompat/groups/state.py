@@ -98,6 +98,12 @@ class GroupState:
             return self.orders.setdefault(own.type, Order(self.plans[backends.type].traits))
         return self.orders.get(backends.type)
 
+    def follow_steps(self) -> None:
+        """Put the current stream after the last fallback, before calls that C++ will make."""
+        for kind, order in self.orders.items():
+            if device := self.devices.get(kind):
+                order.follow_steps(device)
+
     def may_repair(self, device_type: str, cell: Cell) -> bool:
         """Whether calls of this kind must come to distcompat, whatever their tensors' layout."""
         plan = self.plans.get(device_type)

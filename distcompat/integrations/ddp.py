@@ -99,6 +99,7 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
         dtypes = dict.fromkeys(DTYPE_NAMES[t.dtype] for t in tensors if t.dtype in DTYPE_NAMES)
         cells = [*_BOOKKEEPING, *(_cell(dtype, sums) for dtype in dtypes)]
         state.probe_if_due(group, device, cells)
+        state.follow_steps()
         plan = state.plans.get(device.type)
         if plan is None or plan.traits.is_traced:
             return group
@@ -142,6 +143,13 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
             relays[model.reducer] = relay = for_reducer(model, trained)
             model.reducer._update_process_group(relay)
 
+    @dynamo.untraced
+    def before_backward(original: Callable[..., None], reducer: Any, *args: Any) -> None:
+        """Without a relay, no Python runs between this and the buckets' all-reduces."""
+        if (group := relays.get(reducer)) is not None and (state := registry.bound(group)):
+            state.follow_steps()
+        original(reducer, *args)
+
     def relay_of(model: Any) -> Group:
         return relays.get(model.reducer) if hasattr(model, "reducer") else None
 
@@ -167,6 +175,8 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
     ledger.wrap(DistributedDataParallel, "_ddp_init_helper", reason, with_reducer)
     if hasattr(DistributedDataParallel, "_update_process_group"):
         ledger.wrap(DistributedDataParallel, "_update_process_group", reason, with_new_group)
+    reducer = torch._C._distributed_c10d.Reducer
+    ledger.wrap(reducer, "prepare_for_backward", reason, before_backward)
     ledger.wrap(DistributedDataParallel, "register_comm_hook", reason, with_hook)
     ledger.wrap(DistributedDataParallel, "_register_builtin_comm_hook", reason, with_built_in_hook)
 

@@ -96,7 +96,7 @@ class PrivateProbe:
                 if wanted:
                     self._find_lacking([kind for kind in wanted if kind != "cpu"])
                     results |= self._measure(wanted)
-                results = {kind: self._or_sibling(kind, results) for kind in results}
+                results = {kind: self._with_gaps_of_the_cpu(kind, results) for kind in results}
                 found = {kind: (r, self._plan(kind, r)) for kind, r in results.items()}
                 for kind in wanted:
                     if results[kind].was_probed and not self.failures:
@@ -127,18 +127,17 @@ class PrivateProbe:
             self._probers,
         )
 
-    def _or_sibling(self, device: str, results: dict[str, ProbeResult]) -> ProbeResult:
-        """Without a probe of its own, a device distrusts what its backend got wrong on another."""
-        result, backend = results[device], self._backends[device]
-        for other, sibling in results.items():
-            if result.skipped and sibling.was_probed and self._backends[other] == backend:
-                gaps = {
-                    cell: doubt(f"not tried, and a gap on {other}", cell)
-                    for cell, verdict in sibling.measured.items()
-                    if verdict.is_gap
-                }
-                return replace(result, measured=gaps)
-        return result
+    def _with_gaps_of_the_cpu(self, device: str, results: dict[str, ProbeResult]) -> ProbeResult:
+        """What was not tried on a device is distrusted if its backend got that wrong on a CPU."""
+        result, on_a_cpu = results[device], results.get("cpu")
+        if on_a_cpu is None or self._backends["cpu"] != self._backends[device]:
+            return result
+        gaps = {
+            cell: doubt("not tried, and a gap on cpu", cell)
+            for cell, verdict in on_a_cpu.measured.items()
+            if verdict.is_gap
+        }
+        return replace(result, measured=gaps | result.measured)
 
     def _scope(self, device: str, team: list[int], thorough: bool) -> selection.Scope:
         grid, is_cpu = self.config.grid, device == "cpu"
