@@ -33,7 +33,7 @@ def costs(rank, device_set):
     first_call()
     at_the_start = fakecuda.counts()
     assert fakecuda.host_syncs(at_the_start) <= 30
-    assert 50 < fakecuda.nccl_calls(at_the_start) <= 100, at_the_start
+    assert 50 < at_the_start["nccl.launches"] <= 100
     assert at_the_start["nccl.comm.init"] == 1
     # Of a new shape, of one that only rank 1 knows, and of one that all know.
     for members, most in (([0, 1], 30), ([1, 2], 4), ([0, 2], 4), ([0, 1, 2], 4)):
@@ -151,7 +151,8 @@ def test_a_verdict_says_how_it_is_known():
 def on_gh200(rank, variables):
     os.environ |= variables
     on_hosts(rank, 1)
-    torch.cuda.get_device_properties = lambda _: SimpleNamespace(name="NVIDIA GH200", major=9)
+    properties = SimpleNamespace(name="NVIDIA GH200", major=9, minor=0)
+    torch.cuda.get_device_properties = lambda _: properties
     start(rank, device_set="after init")
     first_call()
     return [text.split()[2] for text in distcompat.report().warnings]

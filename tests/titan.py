@@ -55,6 +55,7 @@ def recipe():
     config.training.steps, config.training.mixed_precision_param = 3, "float32"
     config.training.num_tokens_per_microbatch_per_dp_rank = 128
     config.debug.seed = 0
+    config.training.disable_cuda_graphs = True  # The mock cannot capture a whole step.
     return config
 
 

@@ -12,7 +12,9 @@ _bindings: Any = torch._C._distributed_c10d
 takes_eager_calls = getattr(_bindings, "_allow_inflight_collective_as_graph_input", bool)
 """Tells whether ``wait_tensor`` must also finish a call that was not a functional one."""
 
-_size = getattr(_bindings, "_get_work_registry_size", None)
+size = getattr(_bindings, "_get_work_registry_size", int)
+"""Tells how many Works this thread has registered. 0 if this torch does not say."""
+
 _SEES_OTHER_THREADS = (release(torch.__version__) or (3,)) >= (2, 13)
 
 
@@ -30,9 +32,9 @@ def wait_tensor(tensor: Tensor) -> None:
 
 def wait(storage: Any) -> bool:
     """Wait for the Works under this storage. False if they may be another thread's, and unseen."""
-    before = _size and _size()
+    before = size()
     wait_tensor(tensor_on(storage))
-    return _SEES_OTHER_THREADS or _size is None or bool(_size() < before)
+    return _SEES_OTHER_THREADS or size is int or bool(size() < before)
 
 
 def tensor_on(storage: Any) -> Tensor:

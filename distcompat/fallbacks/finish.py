@@ -12,7 +12,8 @@ from torch import Tensor
 
 from distcompat.c10d import devices
 from distcompat.fallbacks.host_work import HostWork, OneThreadWork
-from distcompat.fallbacks.order import Order, refuse_to_block_a_backend
+from distcompat.fallbacks.latest import refuse_to_block_a_backend
+from distcompat.fallbacks.order import Order
 from distcompat.fallbacks.pending import Pending
 from distcompat.fallbacks.work import QueuedWork, RepairedWork
 from distcompat.faults.traits import BackendTraits
@@ -95,14 +96,14 @@ def _on_the_callers_stream(started: Started, order: Order | None) -> QueuedWork:
     has_steps = bool(pending.steps)
     if is_async and not has_steps:
         if order is not None and pending.works:
-            order.remember(pending.works[-1], device, is_async)
+            order.remember(pending.works[-1], device, is_async, [[], pending.buffers])
         return QueuedWork(pending, results)
     pending.finish()
     stream = devices.current_stream(device)
     if order is not None:
         order.remember(None, device, is_async=False)
         if has_steps:
-            order.remember_steps(stream)
+            order.remember_steps(device)
     if stream is None or not is_async or own_device != device:
         return QueuedWork.that_is_over(pending, results)
     return QueuedWork.up_to_now(pending, results, stream, device)
@@ -118,8 +119,8 @@ def _on_a_side_stream(started: Started, order: Order | None, queue: Any) -> Queu
         for buffer in pending.buffers:
             buffer.record_stream(stream)
         pending.finish()
-    if order is not None:
-        order.remember_steps(stream)
+        if order is not None:
+            order.remember_steps(device)
     return QueuedWork.up_to_now(pending, started.results, stream, device)
 
 

@@ -85,7 +85,12 @@ class HostWork(RepairedWork):
             return
         if self._queue is not None:
             _in_background.add(self)
-        watchers.submit(self._queue or object(), self._wait_and_complete)
+        watchers.submit(self._queue or object(), self._wait_on_a_watcher)
+
+    def _wait_on_a_watcher(self) -> None:
+        if self._stream is not None:  # For good, since this thread may also free the events.
+            devices.stream_module(self._stream[1].type).set_device(self._stream[1])
+        self._wait_and_complete()
 
     def _wait_and_complete(self, *timeout: timedelta) -> None:
         if self._finisher is None:

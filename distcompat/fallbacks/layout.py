@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from distcompat.c10d import modes
+from distcompat.c10d import arguments, devices, modes
 from distcompat.fallbacks.pending import Pending, Send
 from distcompat.plan.calls import TORCH_DTYPES, Call
 from distcompat.plan.cells import Collective
@@ -67,6 +67,15 @@ def alias(tensor: Tensor) -> Tensor:
     if tensor.is_neg():
         alias = alias._neg_view()
     return alias.conj() if tensor.is_conj() else alias
+
+
+def record_stream(tensors: list[Tensor], device: torch.device) -> None:
+    """Keep those on ``device`` from being reused before its current stream has caught up."""
+    if (stream := devices.current_stream(device)) is not None:
+        with modes.unobserved(), torch.inference_mode(False):
+            for tensor in filter(arguments.is_data, tensors):
+                if tensor.device == device:
+                    alias(tensor).record_stream(stream)
 
 
 def contiguous(call: Call, send: Send) -> Pending:

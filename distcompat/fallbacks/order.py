@@ -10,25 +10,16 @@ So the step before first waits for the group's latest calls, which `Order` remem
 after is run or queued at once, by `finish`. Every later call then follows with no help.
 """
 
-import contextlib
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from distcompat.c10d import devices, user_code
-from distcompat.errors import UnsupportedError
+from distcompat.c10d import devices
 from distcompat.fallbacks.host_work import HostWork
+from distcompat.fallbacks.latest import Latest
 from distcompat.fallbacks.pending import Pending
-from distcompat.fallbacks.registered_work import RegisteredWork
 from distcompat.faults.traits import BackendTraits
-
-
-class _Latest(NamedTuple):
-    work: Any
-    """None if the call itself is on the stream."""
-    stream: Any
-    """The one that was current at the call. None on a CPU."""
 
 
 class Order:
@@ -42,16 +33,17 @@ class Order:
         self.orders_sends = orders_sends
         self.is_batching = False
         self._batch_device: torch.device | None = None
+        self._batch_given: list[Any] = []
         self._is_captured = False
         self.forget()
 
     def forget(self) -> None:
         """Call this at each end of a graph capture, across which nothing can be waited for."""
         # Two, since XCCL does not put a sync call after the async ones.
-        self._async: _Latest | None = None
-        self._sync: _Latest | None = None
-        self._steps: Any = None
-        """The stream that has a step after, until a later call stands for that step."""
+        self._async: Latest | None = None
+        self._sync: Latest | None = None
+        self._steps: Latest | None = None
+        """The last step after, until a later call stands for it."""
 
     def native(
         self,
@@ -59,16 +51,16 @@ class Order:
         is_p2p: bool,
         is_async: bool,
         call: Callable[..., Any],
-        *args: Any,
+        given: Sequence[Any],
     ) -> Any:
-        """Make a call that needs no repair, on the caller's stream, and return its Work."""
+        """Make a call that needs no repair, with the arguments ``given``, and return its Work."""
         self.follow_steps(device)
-        work = call(*args)
+        work = call(*given)
         if is_p2p and not self.covers_sends:
             return work
         if work is not None and device.type == "cpu" and not self._traits.catalogue_decides:
             work = self._waited_for_once(work)
-        self.remember(work, device, is_async)
+        self.remember(work, device, is_async, given)
         return work
 
     @property
@@ -84,12 +76,19 @@ class Order:
             return work
         return HostWork(Pending([work]), [], queue=self)
 
-    def remember(self, work: Any, device: torch.device, is_async: bool) -> None:
-        """Note a call that the backend has been given. It stands for those that it follows."""
+    def remember(
+        self, work: Any, device: torch.device, is_async: bool, given: Sequence[Any] = ()
+    ) -> None:
+        """Note a call that the backend has been given. It stands for those that it follows.
+
+        With no ``work``, it is on the current stream. ``given``: its arguments, or its tensors.
+        """
         if self.is_batching:  # Only the batch's own Work means anything.
             self._batch_device = device
+            self._batch_given += given
             return
-        latest = _Latest(work, self._current_stream(device))
+        self._notice_a_capture(device)
+        latest = work if isinstance(work, Latest) else Latest(device, work, given)
         if is_async and work is not None:
             self._async, self._steps = latest, None
         else:
@@ -101,14 +100,15 @@ class Order:
         if type(work) is HostWork:
             work.after_finish = lambda: self._release(work)
 
-    def remember_steps(self, stream: Any) -> None:
-        """Note the stream on which a step after has been queued."""
-        self._steps = stream
+    def remember_steps(self, device: torch.device) -> None:
+        """Note that a step after has just been queued on the current stream."""
+        self._steps = Latest(device)
 
     def end_batch(self, work: Any) -> None:
-        device, self._batch_device, self.is_batching = self._batch_device, None, False
+        device, given = self._batch_device, self._batch_given
+        self._batch_device, self._batch_given, self.is_batching = None, [], False
         if device is not None:
-            self.remember(work, device, is_async=True)
+            self.remember(work, device, True, [given])
 
     def _release(self, work: HostWork) -> None:
         """Let go of a finished Work, which holds a fallback's scratch memory."""
@@ -119,73 +119,24 @@ class Order:
 
     def follow_steps(self, device: torch.device) -> None:
         """Put the caller's stream after the last step, if the script has changed streams since."""
-        if self._steps is None:
-            return
-        current = self._current_stream(device)  # At the edge of a capture, this forgets them.
-        if self._steps is not None and self._steps != current:
-            current.wait_stream(self._steps)
+        if self._steps is not None:
+            self._notice_a_capture(device)
+        if (steps := self._steps) is not None:
+            steps.follow()
 
     def wait(self, device: torch.device) -> None:
         """Put the caller after all the group's calls. That blocks the host where ``wait`` does."""
-        current = self._current_stream(device)
+        self._notice_a_capture(device)
         self.follow_steps(device)
         # A future's callback may make another call while this thread waits.
         while latest := self._async or self._sync:
-            if current is None:
-                _wait_on_the_host(latest.work)
-            else:
-                _wait_on_a_stream(latest, current, device)
+            latest.follow()
             if self._async is latest:
                 self._async = None
             elif self._sync is latest:
                 self._sync = None
 
-    def _current_stream(self, device: torch.device) -> Any:
-        stream = devices.current_stream(device)
-        if stream is not None and devices.is_capturing(device.type) != self._is_captured:
+    def _notice_a_capture(self, device: torch.device) -> None:
+        if devices.is_capturing(device.type) != self._is_captured:
             self._is_captured = not self._is_captured
             self.forget()
-        return stream
-
-
-def _wait_on_a_stream(latest: _Latest, current: Any, device: torch.device) -> None:
-    if latest.work is not None:
-        # On the call's own stream: a wait lets the allocator reuse the call's tensors there.
-        with devices.on_stream(latest.stream, device):
-            _wait_for(latest.work)
-    if latest.stream != current:
-        current.wait_stream(latest.stream)
-
-
-def _wait_on_the_host(work: Any) -> None:
-    # With its future done, this thread may be running its callbacks, which its wait would wait for.
-    if work is None or _has_result(work):
-        return
-    refuse_to_block_a_backend()
-    _wait_for(work)
-
-
-def _has_result(work: Any) -> bool:
-    if isinstance(work, HostWork):
-        return work.has_result
-    return Pending([work]).has_futures_done()
-
-
-def _wait_for(work: Any) -> None:
-    if isinstance(work, HostWork):
-        work.wait_for_result()
-    elif isinstance(work, RegisteredWork):
-        work.wait()  # Its error would be raised nowhere else.
-    else:
-        with contextlib.suppress(Exception):  # The script's own wait will raise it.
-            work.wait()
-
-
-def refuse_to_block_a_backend() -> None:
-    """Raise on a backend's own thread, which would wait for a call that only it can make."""
-    if user_code.is_in_a_callback():
-        raise UnsupportedError(
-            "This call needs a fallback that must wait for the backend, but it is made from a "
-            "future's callback, on the backend's own thread, where that wait would never end. Make "
-            "it from one of the script's threads, or with an op, dtype and layout that need none."
-        )

@@ -50,6 +50,7 @@ class GroupProber:
     """The job had the group before distcompat did."""
     _lacking: dict[str, set[str]] = field(default_factory=dict)
     """By device type, for those on which calls are tried before their first use."""
+    _was_put_off: bool = False
     _stuck: str = ""
 
     def __post_init__(self) -> None:
@@ -78,7 +79,11 @@ class GroupProber:
         if self._stuck:
             raise MissingRanksError(self._stuck)
         if state.batch is not None or devices.is_capturing(device.type):
+            self._was_put_off = True
             return  # Nothing would run until that ends.
+        if self._was_put_off and (stream := devices.current_stream(device)) is not None:
+            stream.record_event().synchronize()  # A trial must not overtake a graph's replay.
+        self._was_put_off = False
         if device.type in self.waiting:
             self.probe(group, state, device, at_creation=False)
         if self.is_due(state.plans[device.type], cell):
@@ -93,9 +98,6 @@ class GroupProber:
             services.say(_unlisted(backend), self.info.rank == 0)
         fixed = {}
         if not at_creation:
-            # Only now is the hardware known, if the device was set after init.
-            met = [str(condition) for condition in hardware.conditions(device)]
-            services.warn_of_faults(self.info, replace(self.config, hardware=met))
             # A send may be in flight whose recv is made after this, and both must go one way.
             earlier = self.results[device.type].measured
             cells = [c for c in self.config.grid.cells() if c.collective in POINT_TO_POINT]
@@ -117,6 +119,9 @@ class GroupProber:
             services.warn(probe_failed(summarize(error)), self.info.rank == 0)
             state.notes = (*state.notes, summarize(error))
             return
+        # The hardware was unknown at the check-in, unless the script had started its device.
+        met = [str(condition) for condition in hardware.conditions(device)]
+        services.warn_of_faults(self.info, replace(self.config, hardware=met))
         told = services.announce(result, plan, self.info)
         state.notes = tuple(dict.fromkeys([*state.notes, *told]))
         self._adopt(state, result, plan)

@@ -18,7 +18,7 @@ from distcompat.fallbacks.order import Order
 from distcompat.groups.registry import Registry
 from distcompat.groups.state import GroupState
 from distcompat.integrations import ddp, functional_autograd
-from distcompat.intercept import coverage, functional, observing, other_devices
+from distcompat.intercept import coverage, functional, observing, other_devices, waits
 from distcompat.intercept.ledger import Ledger
 from distcompat.intercept.methods import Methods
 from distcompat.plan.cells import Collective
@@ -160,7 +160,7 @@ class Services:
         for kind, plan in plans.items():
             if plan.traits.orders_calls and plan.traits.moves_data and not plan.traits.is_traced:
                 orders[kind] = Order(plan.traits, nccl.orders_sends(group, kind))
-                functional.watch_waits(self.ledger, kind)
+                waits.patch(self.ledger, kind)
                 if graph := devices.graph_class(kind):
                     reason = "a call in one capture cannot be waited for in the next"
                     self.ledger.wrap(graph, "capture_end", reason, capture_end)

@@ -16,7 +16,7 @@ from torch import Tensor
 from distcompat.c10d import arguments, devices, spelling, work_registry
 from distcompat.c10d.process_groups import Group
 from distcompat.environment.versions import release
-from distcompat.fallbacks import executor, finish, shapes
+from distcompat.fallbacks import executor, finish, layout, shapes
 from distcompat.fallbacks.finish import Started
 from distcompat.fallbacks.host_work import HostWork
 from distcompat.fallbacks.order import Order
@@ -89,7 +89,9 @@ class Calls:
 
         def start(check: Check | None) -> Any:
             if stock is not None and check is None and decision.repair is executor.NONE:
-                return _natively(decision, call.collective, is_async, stock)
+                return _natively(
+                    decision, call.collective, is_async, stock, [call.outputs, call.inputs]
+                )
             pending = self._start(group, state, call, options, decision, check)
             if target is not None:
                 pending.then(functools.partial(target.copy_back, call.outputs, own.outputs))
@@ -146,10 +148,12 @@ class Calls:
         """See to the steps after, and return the Work. ``own`` has the script's tensors."""
         is_p2p = own.collective in POINT_TO_POINT
         started = Started(pending, own.outputs or own.inputs, device, own.device, is_async, is_p2p)
+        if pending.works:  # As a backend with a Work does, keep the tensors until they are used.
+            layout.record_stream(own.tensors, device)
         if state.batch is not None:
             state.batch.repaired.append(started)
             if order := state.orders.get(device.type):
-                order.remember(None, device, is_async)
+                order.remember(None, device, is_async, pending.buffers)
             return pending.works[-1] if pending.works else None
         work = conclude(group, state, started, own.peer if is_p2p else "collectives")
         if check is not None and isinstance(work, HostWork):
@@ -176,7 +180,7 @@ class Calls:
         state.probe_if_due(group, device, [cell])
         decision = Decision(executor.NONE, state.orders.get(device.type), device, False)
         is_async = spelling.is_async(given[-1])
-        start = functools.partial(_natively, decision, collective, is_async, stock)
+        start = functools.partial(_natively, decision, collective, is_async, stock, given)
         if state.verifiers:
             return verifying.counted_unread(self._send, group, state, cell, given, start)
         return start()
@@ -219,11 +223,16 @@ def conclude(
 
 
 def _natively(
-    decision: Decision, collective: Collective, is_async: bool, stock: Callable[[], Any]
+    decision: Decision,
+    collective: Collective,
+    is_async: bool,
+    stock: Callable[[], Any],
+    given: list[Any],
 ) -> Any:
     if decision.order is None:
         return stock()
-    return decision.order.native(decision.device, collective in POINT_TO_POINT, is_async, stock)
+    is_p2p = collective in POINT_TO_POINT
+    return decision.order.native(decision.device, is_p2p, is_async, lambda *_: stock(), given)
 
 
 def _wait_for_earlier_calls(order: Order | None, device: torch.device, call: Call) -> None:

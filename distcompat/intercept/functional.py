@@ -18,9 +18,9 @@ from distcompat.c10d import arguments, dynamo, process_groups, spelling, work_re
 from distcompat.c10d.process_groups import Group
 from distcompat.fallbacks import executor, layout, staging
 from distcompat.fallbacks.finish import Started
+from distcompat.fallbacks.latest import LatestFunctional
 from distcompat.fallbacks.order import Order
 from distcompat.fallbacks.pending import Pending
-from distcompat.fallbacks.registered_work import RegisteredWork
 from distcompat.groups.registry import Registry
 from distcompat.groups.state import GroupState
 from distcompat.intercept import calls, decision, other_devices
@@ -70,29 +70,15 @@ def register(
 ) -> None:
     for namespace in _NAMESPACES:
         for name, collective in _COLLECTIVES.items():
-            op = _free_op(ledger, namespace, name, device)
+            op = free_op(ledger, namespace, name, device)
             if op is not None and not wrapped.isdisjoint(_forms(name)):
                 kernel = _Kernel(op, name, collective, device, registry, methods)
-                _impl(ledger, op, device, _entry(kernel) if name in _SIMPLE else kernel, reason)
+                add_kernel(
+                    ledger, op, device, _entry(kernel) if name in _SIMPLE else kernel, reason
+                )
 
 
-def watch_waits(ledger: Ledger, device: str) -> None:
-    """A Work that the script has waited for is gone, so a fallback follows that wait's stream."""
-
-    def wait(stock: Callable[..., Any], tensors: Tensor | list[Tensor]) -> Any:
-        result = stock(tensors)
-        for tensor in filter(arguments.is_data, _listed(tensors)):
-            RegisteredWork.note_wait(tensor)
-        return result
-
-    dynamo.never_trace(wait)
-    for name in ("wait_tensor", "wait_tensors"):
-        if (op := _free_op(ledger, _NAMESPACES[0], name, device)) is not None:
-            kernel = functools.partial(wait, _stock_kernel(op))
-            _impl(ledger, op, device, kernel, "to keep fallbacks after functional collectives")
-
-
-def _free_op(ledger: Ledger, namespace: str, name: str, device: str) -> Any:
+def free_op(ledger: Ledger, namespace: str, name: str, device: str) -> Any:
     """Return the op, unless torch lacks it or it has a kernel of ours or of the device's vendor."""
     packet = getattr(getattr(torch.ops, namespace), name, None)
     if packet is None or not hasattr(_bindings, "_resolve_process_group"):
@@ -102,14 +88,16 @@ def _free_op(ledger: Ledger, namespace: str, name: str, device: str) -> Any:
     return op if op.has_kernel_for_dispatch_key(_STOCK) and not is_taken else None
 
 
-def _impl(ledger: Ledger, op: Any, device: str, kernel: Callable[..., Any], reason: str) -> None:
+def add_kernel(
+    ledger: Ledger, op: Any, device: str, kernel: Callable[..., Any], reason: str
+) -> None:
     library = torch.library.Library(op.namespace, "IMPL")
     key = torch._C._dispatch_key_for_device(device)
     ledger.record((op.name(), device), Patch(f"{op.name()}[{key}]", reason, library._destroy))
     library.impl(op, kernel, key)
 
 
-def _stock_kernel(op: Any) -> Callable[..., Any]:
+def stock_kernel(op: Any) -> Callable[..., Any]:
     return functools.partial(op._op_dk, getattr(torch._C.DispatchKey, _STOCK))
 
 
@@ -144,14 +132,14 @@ def _natively(order: Order | None, stock: Callable[..., Any], *args: Any, **kwar
     """Run torch's own kernel, and remember its call as the group's latest."""
     if order is None:
         return stock(*args, **kwargs)
-    device = _listed(args[0])[0].device
+    device = listed(args[0])[0].device
     order.follow_steps(device)
     result = stock(*args, **kwargs)
-    order.remember(RegisteredWork.of(_listed(result)[-1]), device, is_async=True)
+    order.remember(LatestFunctional(listed(result)[-1], listed(args[0])), device, is_async=True)
     return result
 
 
-def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
+def listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
@@ -167,19 +155,19 @@ class _Kernel:
     def __post_init__(self) -> None:
         self._parameters = [argument.name for argument in self.op._schema.arguments]
         self._forms = tuple(_forms(self.name))
-        self._stock = _stock_kernel(self.op)
+        self._stock = stock_kernel(self.op)
         self._in_place = self.name.endswith("_")
         into = getattr(torch.ops._c10d_functional, "all_gather_into_tensor_out", None)
         if self.name == "all_gather_into_tensor" and into is not None:
             # The stock kernel would make a coalesced call of one tensor, and gloo's has a fault.
-            into = _stock_kernel(into.default)
+            into = stock_kernel(into.default)
             self._stock_as_single: Callable[..., Any] | None = functools.partial(_gather, into)
         else:
             self._stock_as_single = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self._parameters, args, strict=False), **kwargs)
-        inputs = _listed(args[0])
+        inputs = listed(args[0])
         if not inputs:
             return self._stock(*args, **kwargs)
         try:
@@ -205,7 +193,7 @@ class _Kernel:
         plan, order = state.plans[self.device], state.orders.get(self.device)
         has_factor = op is Op.PREMUL_SUM and ":" in str(given["reduce_op"])  # Only we can read it.
         stock = None if has_factor else self._native_kernel(group, state, cells, inputs)
-        keeps_layout = executor.keeps_layout(plan, [*inputs, *_listed(kwargs.get("out", []))])
+        keeps_layout = executor.keeps_layout(plan, [*inputs, *listed(kwargs.get("out", []))])
         like = Call(self.collective, *state.place_in(group), [], [], op, factor)
         if state.observes:
             # The stock kernel calls a subclass's wrappers, which count for themselves.
@@ -295,7 +283,7 @@ class _Kernel:
     ) -> Any:
         """Call the op itself on the copies, so that the wire is as for a member that needs none."""
         self.registry.count(other_devices.fallback_for(target.device.type))
-        inputs, op = _listed(args[0]), self.op
+        inputs, op = listed(args[0]), self.op
         if order := state.order_for(inputs[0].device, target.device):
             order.wait(target.device)
         if self.collective in (Collective.ALL_REDUCE, Collective.BROADCAST):
@@ -311,10 +299,11 @@ class _Kernel:
     ) -> Any:
         """Only this rank's layout is at fault, so the stock kernel must still make the call."""
         self.registry.count(Fallback.CONTIGUOUS)
-        inputs, order = _listed(args[0]), state.orders.get(self.device)
+        inputs, order = listed(args[0]), state.orders.get(self.device)
         if order is not None:
             order.wait(inputs[0].device)
         dense = [t if layout.is_plain(t) else layout.copy(t, layout.blank(t)) for t in inputs]
+        layout.record_stream(inputs, inputs[0].device)
         op = functools.partial(_natively, order, stock)
         results = _on_copies(op, dense, _plain_blank, args, kwargs)
         outputs = self._written(args, kwargs) or results
@@ -323,7 +312,7 @@ class _Kernel:
 
     def _written(self, args: Any, kwargs: Any) -> list[Tensor]:
         """Return the script's own tensors that the op must write to."""
-        return _listed(args[0] if self._in_place else kwargs.get("out", []))
+        return listed(args[0] if self._in_place else kwargs.get("out", []))
 
 
 def _on_copies(
@@ -335,7 +324,7 @@ def _on_copies(
 ) -> list[Tensor]:
     if "out" in kwargs:
         kwargs = {**kwargs, "out": blank(kwargs["out"])}
-    return _listed(op(copies[0] if isinstance(args[0], Tensor) else copies, *args[1:], **kwargs))
+    return listed(op(copies[0] if isinstance(args[0], Tensor) else copies, *args[1:], **kwargs))
 
 
 def _plain_blank(like: Tensor) -> Tensor:
@@ -348,7 +337,9 @@ def _copy_back(
     """Give each output that is not the op's own result a step after, which copies that to it."""
     for result, output in zip(results, outputs, strict=True):
         if result is not output:
-            pending = Pending([RegisteredWork(result, is_ours=True)], buffers=[result, output])
+            pending = Pending(
+                [LatestFunctional(result, [], is_ours=True)], buffers=[result, output]
+            )
             pending.then(functools.partial(layout.copy, result, staging.writable(output)))
             started = Started(pending, [output], result.device, output.device, True, False)
             work_registry.register(output, calls.conclude(group, state, started, "collectives"))

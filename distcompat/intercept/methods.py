@@ -146,9 +146,8 @@ def _entry(
             return general.call(group, args, kwargs, kind)
         if decision.order is None or not patch.active:
             return native(group, *args)
-        return decision.order.native(
-            decision.device, is_p2p, is_async(args[-1]), native, group, *args
-        )
+        bound = MethodType(native, group)
+        return decision.order.native(decision.device, is_p2p, is_async(args[-1]), bound, args)
 
     dynamo.never_trace(entry)
     return entry
