@@ -100,6 +100,7 @@ def kept_after_its_wait(rank):
     return kept() is not None
 
 
+@ranks.needs_torch(2, 8)  # Before that, C++ needs the last few to be kept.
 def test_a_fallback_that_was_waited_for_is_not_kept():
     assert ranks.run(kept_after_its_wait, 2, deadline=40) == [False, False]
 

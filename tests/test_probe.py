@@ -203,10 +203,10 @@ def unchosen_accelerator(rank):
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
-def test_an_accelerator_that_was_not_chosen_is_not_started_and_the_log_says_how():
+def test_an_accelerator_that_was_not_chosen_is_not_started_and_the_log_says_what_decides():
     status, log = run(unchosen_accelerator, 2)[0]
     assert status == "untested"
-    assert any("device_id" in message for _, message in log)
+    assert any("its gaps there count here too" in message for _, message in log)
 
 
 def counted(rank):
