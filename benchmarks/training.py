@@ -83,7 +83,8 @@ def in_torchtitan():
     import titan
     from test_torchtitan import ARGUMENTS, VERSION
 
-    titan.pretend_the_cpu_is_an_accelerator(VERSION)
+    titan.pretend_the_cpu_is_an_accelerator()
+    titan.adapt_to(VERSION)
     from torchtitan.trainer import Trainer
 
     def train(trainer):
