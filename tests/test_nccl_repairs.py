@@ -118,7 +118,9 @@ def test_what_nccl_does_right_keeps_its_native_call(probe):
 
 def test_gloo_takes_a_coalesced_all_reduce_of_cuda_tensors():
     cases = [Case("all_reduce_coalesced", "SUM", mode=mode) for mode in ("sync", "wait")]
-    assert not listing(run(failing, 2, cases, True, "gloo", shared=GLOOS_OWN))
+    assert not listing(run(failing, 2, cases[:1], True, "gloo", shared=GLOOS_OWN))
+    # In every release, gloo's thread opens one to run a future's callback.
+    assert not listing(run(failing, 2, cases[1:], True, "gloo", shared=[0]))
     on_stock = run(failing, 2, cases[:1], False, "gloo", shared=GLOOS_OWN)
     assert "unsupported device type" in listing(on_stock)
 
