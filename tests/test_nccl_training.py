@@ -49,9 +49,9 @@ def fsdp2(model, batches, shape=(SIZE,), factor=None, dtype=None):
 def tensor_parallel(model, batches):
     from torch.distributed.tensor import parallel
 
-    styles = [parallel.ColwiseParallel, parallel.RowwiseParallel]
-    plan = {f"{index}.0": styles[index % 2]() for index in range(SIZE)}
-    parallel.parallelize_module(model, mesh_of(SIZE), plan)
+    styles, mesh = [parallel.ColwiseParallel, parallel.RowwiseParallel], mesh_of(SIZE)
+    for index, (linear, _) in enumerate(model):
+        parallel.parallelize_module(linear, mesh, styles[index % 2]())
     return lambda: model(batches.flatten(0, 1)).square().mean().backward()
 
 
