@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from distcompat.environment.secrets import clean
+
 
 class DistCompatError(RuntimeError):
     """The base of them all. A RuntimeError, as torch.distributed's own errors are."""
@@ -66,8 +68,8 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def summarize(error: BaseException) -> str:
-    """The type and first line of an error: torch's may carry a whole C++ stack trace."""
+    """The type and first line of an error, without secrets. torch's may carry a C++ stack trace."""
     if isinstance(error, ProbeError):
         return str(error)
     first_line = next(iter(str(error).strip().splitlines()), "")
-    return f"{type(error).__name__}: {first_line[:240]}"
+    return f"{type(error).__name__}: {clean(first_line)[:240]}"

@@ -9,6 +9,7 @@ import pytest
 from distcompat.cli import main
 from distcompat.doctor import privacy
 from distcompat.doctor.pasted import job_script, package_list
+from distcompat.environment.secrets import clean
 from distcompat.errors import InputError
 
 pytestmark = pytest.mark.stack_independent
@@ -486,7 +487,7 @@ def test_a_value_of_no_known_kind_is_not_shown_anywhere(doctor, value):
     assert "zebra" not in json.dumps(report)
     assert "NCCL_API_KEYS" not in report["facts"]["variables"]
     if not value.isalpha():
-        quoted = privacy.scrubbed(f"bad value {value}", privacy.secrets_in({"FI_X": value}))
+        quoted = clean(f"bad value {value}", privacy.secrets_in({"FI_X": value}))
         assert quoted == "bad value ***"
 
 

@@ -68,7 +68,7 @@ TOOLS = {*BASE, "torch", "c10d", "fallbacks", "probe"}
 STATE = {"groups.state", "groups.registry", "groups.repairs"}
 """What is kept about groups lies below the rest of its folder, which sets them up."""
 MAY_IMPORT = {
-    "errors": set(),
+    "errors": {"environment.secrets"},
     "plan": {*BASE, "torch"},
     "environment": {"errors", "plan"},
     "faults": BASE,

@@ -13,6 +13,7 @@ from distcompat.api import install
 from distcompat.api.capabilities import Capabilities, capabilities, wrapped
 from distcompat.c10d import process_groups, versions
 from distcompat.environment.saved_report import SCHEMA
+from distcompat.environment.secrets import clean
 from distcompat.errors import counted
 from distcompat.groups.registry import Registry
 from distcompat.groups.repairs import RepairCount, repairs_of
@@ -162,7 +163,7 @@ def report(full: bool = False) -> JobReport:
             "skip": sorted(settings.skip),
             "probe": settings.probe,
             "verify": settings.verify,
-            "from": settings.from_report,
+            "from": clean(settings.from_report),
             "observe": settings.observe or any(state.observes for state in states),
         },
         capabilities=tuple(found),

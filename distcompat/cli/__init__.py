@@ -2,6 +2,7 @@
 
 import sys
 
+from distcompat.environment.secrets import clean
 from distcompat.errors import DistCompatError
 
 
@@ -17,7 +18,7 @@ def main(arguments: list[str] | None = None) -> int:
 
         program = run.prepare(arguments[1:])
     except DistCompatError as error:
-        print(f"distcompat: {error}", file=sys.stderr)
+        print(f"distcompat: {clean(str(error))}", file=sys.stderr)
         return 2
     program()
     return 0

@@ -9,7 +9,7 @@ from argparse import Namespace
 from types import FrameType
 
 from distcompat.cli.output import StatusLine, show
-from distcompat.doctor import markdown, render, reproducer, saved, sources
+from distcompat.doctor import markdown, privacy, render, reproducer, saved, sources
 from distcompat.doctor.compare import compare
 from distcompat.doctor.pasted.files import of_files
 from distcompat.doctor.report import DoctorReport
@@ -43,6 +43,8 @@ def doctor(options: Namespace) -> int:
 
     def conclude(report: DoctorReport) -> int:
         status.clear()
+        for one in filter(None, (report, old)):
+            one.remove_secrets(privacy.secrets_in(os.environ))
         return _show(report, old, options)
 
     if options.saved is not None:

@@ -12,6 +12,7 @@ from distcompat.doctor.report import Check, DoctorReport, Finding, Outcome, Seve
 from distcompat.doctor.saved import timing_from
 from distcompat.doctor.stages import NO_SUCH_BACKEND, Stage
 from distcompat.doctor.sweep import findings as sweep_findings
+from distcompat.environment.secrets import clean
 from distcompat.errors import counted
 
 _MOST_TRACEBACKS = 8
@@ -181,7 +182,7 @@ def _said_of(members: list[int], ranks: Ranks, what: str) -> str:
 
 def _last_words(progress: Progress) -> str:
     lines = progress.details.strip().splitlines()
-    return f". Its last output: {lines[-1][:200]}" if progress.death and lines else "."
+    return f". Its last output: {clean(lines[-1])[:200]}" if progress.death and lines else "."
 
 
 def _short(traceback: str) -> str:

@@ -75,14 +75,3 @@ def _record(report: DoctorReport, name: str, found: list[Finding], detail: str) 
     if warnings:
         detail = f"{counted(warnings, 'warning')} {detail}".strip()
     report.checks.append(Check(name, Outcome.FAILED if has_failed else Outcome.PASSED, detail))
-
-
-def scrub(report: DoctorReport, secrets: list[str]) -> None:
-    """A child's error may quote anything."""
-
-    def clean(value: str) -> str:
-        return privacy.scrubbed(value, secrets)
-
-    report.findings = [replace(f, message=clean(f.message)) for f in report.findings]
-    report.checks = [replace(check, detail=clean(check.detail)) for check in report.checks]
-    report.tracebacks = {name: clean(traceback) for name, traceback in report.tracebacks.items()}

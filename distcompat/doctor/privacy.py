@@ -7,9 +7,9 @@ import itertools
 import re
 from collections.abc import Collection, Mapping
 
+from distcompat.environment.secrets import HIDDEN, clean
 from distcompat.plan.fallback_names import Fallback
 
-HIDDEN = "***"
 MOST_VARIABLES = 300
 _LONGEST = 300
 
@@ -67,16 +67,6 @@ _KINDS = [
 ]
 _RANDOM = re.compile(r"[A-Za-z\d]{20}|://")  # No host or folder is so named, but a token is.
 
-# For the errors of children, which are free text.
-_SECRET_TEXT = re.compile(
-    r"(?<=://)\S{1,300}(?=@)"
-    r"|\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[bap]-|AKIA|eyJ)[\w.-]{12,}"
-    r"|(?<=token=)[^\s&]+|(?<=password=)[^\s&]+|(?<=secret=)[^\s&]+|(?<=key=)[^\s&]+"
-    r"|(?<=pass=)[^\s&]+|(?<=passwd=)[^\s&]+|(?<=sig=)[^\s&]+|(?<=signature=)[^\s&]+"
-    r"|(?<=-key )\S+|(?<=bearer )\S+|(?<=token )[\w-]{16,}",
-    re.I,
-)
-
 
 def matters(name: str) -> bool:
     return (name in _NAMES or name.startswith(_PREFIXES)) and not is_secret(name)
@@ -91,7 +81,7 @@ def that_matter(env: Mapping[str, str]) -> dict[str, str]:
 
 def shown(name: str, value: str, secrets: Collection[str] = ()) -> str:
     brief = value if len(value) <= _LONGEST else f"{value[:_LONGEST]}..."
-    if is_harmless(name, value) and not any(secret in brief for secret in secrets):
+    if is_harmless(name, value) and clean(brief, secrets) == brief:
         return brief
     return f"{HIDDEN} ({len(value)} characters)"  # So that ranks which differ mostly still do.
 
@@ -115,24 +105,18 @@ def differs_by_rank(name: str) -> bool:
     return bool(_PER_RANK.search(name))
 
 
-def secrets_in(env: Mapping[str, str]) -> list[str]:
-    """The values to take out of a child's error, longest first."""
+def secrets_in(env: Mapping[str, str]) -> set[str]:
+    """The values to take out of a child's error."""
     # A plain word is left alone: every message that happened to use it would lose it.
     hidden = {
         value
         for name, value in env.items()
         if matters(name) and len(value) > 5 and not value.isalpha() and not is_harmless(name, value)
     }
-    return sorted(_named_secrets(env) | hidden, key=len, reverse=True)
+    return _named_secrets(env) | hidden
 
 
 def _named_secrets(env: Mapping[str, str]) -> set[str]:
     places = ("_HOST", "_DIR", "_FILE", "_PATH", "_SOCK")
     named = (value for name, value in env.items() if is_secret(name) and not name.endswith(places))
     return {value for value in named if len(value) > 5}
-
-
-def scrubbed(text: str, secrets: list[str]) -> str:
-    for secret in secrets:
-        text = text.replace(secret, HIDDEN)
-    return _SECRET_TEXT.sub(HIDDEN, text)

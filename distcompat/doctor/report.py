@@ -1,11 +1,13 @@
 """The doctor's report, and its JSON form."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+import functools
+from collections.abc import Collection, Iterator
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from distcompat.doctor.sweep.table import Sweep
 from distcompat.environment.saved_report import SCHEMA
+from distcompat.environment.secrets import clean
 from distcompat.plan.cells import Name
 
 
@@ -76,6 +78,21 @@ class DoctorReport:
 
     def exit_code(self, strict: bool) -> int:
         return int(bool(self.count(Severity.ERROR) or (strict and self.count(Severity.WARNING))))
+
+    def remove_secrets(self, known: Collection[str]) -> None:
+        """Clean all the text that it quotes: a rank's error or a saved report may hold anything."""
+        cleaned = functools.cache(functools.partial(clean, known=known))
+        self.source = cleaned(self.source)
+        self.variables = {name: clean(value) for name, value in self.variables.items()}
+        self.findings = [
+            replace(one, message=cleaned(one.message), fix=clean(one.fix)) for one in self.findings
+        ]
+        self.checks = [replace(check, detail=cleaned(check.detail)) for check in self.checks]
+        self.tracebacks = {name: cleaned(text) for name, text in self.tracebacks.items()}
+        for row in (row for _, _, rows in self.verdicts() for row in rows):
+            row["detail"] = cleaned(row["detail"])
+        if self.sweep:
+            self.sweep.rows[:] = [replace(r, refused=cleaned(r.refused)) for r in self.sweep.rows]
 
     def to_dict(self) -> dict[str, Any]:
         data = asdict(self)

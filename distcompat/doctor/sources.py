@@ -5,11 +5,10 @@ import os
 import platform
 import socket
 from collections.abc import Callable
-from dataclasses import replace
 
 import distcompat
 from distcompat.doctor import diagnosis, privacy, probe_findings, version_findings
-from distcompat.doctor.judging import backends_of, judge_variables, judge_versions, scrub
+from distcompat.doctor.judging import backends_of, judge_variables, judge_versions
 from distcompat.doctor.progress import Progress
 from distcompat.doctor.relay import RelayClient, RelayServer, ports_after
 from distcompat.doctor.report import DoctorReport, Finding, Severity
@@ -188,8 +187,3 @@ def _conclude(
         diagnosis.judge_ranks(
             report, supervisor.ranks, supervisor.was_terminated, supervisor.losses.stages
         )
-    secrets = privacy.secrets_in(os.environ)
-    scrub(report, secrets)
-    if report.sweep:
-        rows = report.sweep.rows
-        rows[:] = [replace(row, refused=privacy.scrubbed(row.refused, secrets)) for row in rows]

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from distcompat.doctor import privacy
 from distcompat.doctor.report import Finding, Severity
 from distcompat.environment.components import Component
+from distcompat.environment.secrets import HIDDEN
 from distcompat.environment.settings import is_switched_off, read_settings
 from distcompat.environment.versions import Release, Versions, release
 from distcompat.errors import SettingsError
@@ -53,7 +53,7 @@ class Setting:
         return self[name] not in ("", "0", "false")
 
     def shown(self, *names: str) -> str:
-        return " with ".join(f"{name}={self.reported.get(name, privacy.HIDDEN)}" for name in names)
+        return " with ".join(f"{name}={self.reported.get(name, HIDDEN)}" for name in names)
 
     def release(self, component: Component) -> Release | None:
         return release(self.versions.get(component, ""))
@@ -258,7 +258,7 @@ def _own(env: Setting) -> Iterator[Finding]:
     if _refusal(known):
         # The error quotes the value, so it is raised again for what the report may show.
         shown = {
-            name: value if env.reported.get(name) == value else privacy.HIDDEN
+            name: value if env.reported.get(name) == value else HIDDEN
             for name, value in known.items()
             if _refusal({name: value})
         }

@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 from distcompat.doctor.stages import Skip, Stage
 from distcompat.doctor.task import Task
 from distcompat.environment import rendezvous
+from distcompat.environment.secrets import clean
 from distcompat.errors import summarize
 
 _PR_SET_PDEATHSIG = 1
@@ -59,7 +60,7 @@ class _Worker:
         except Skip as reason:
             self.say(kind="ended", stage=name, data={"skipped": str(reason)})
         except BaseException as error:
-            details = "".join(traceback.format_exception(error))[-4000:]
+            details = clean("".join(traceback.format_exception(error)))[-4000:]
             self.say(kind="failed", stage=name, error=summarize(error), details=details)
             _leave()
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from distcompat.environment import saved_report
+from distcompat.environment.secrets import clean
 from distcompat.errors import InputError
 from distcompat.plan.advice import advice_in
 from distcompat.probe.config import RankInfo
@@ -19,7 +20,7 @@ def with_advice(own: RankInfo, path: str, backends: Mapping[str, str]) -> RankIn
         except saved_report.DAMAGE as error:
             raise saved_report.damaged(repr(path), error) from None
     except InputError as error:
-        return replace(own, report_problem=str(error), is_report_bad=True)
+        return replace(own, report_problem=clean(str(error)), is_report_bad=True)
 
 
 def _advised(own: RankInfo, report: dict[str, Any], backends: Mapping[str, str]) -> RankInfo:

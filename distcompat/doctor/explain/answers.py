@@ -4,7 +4,6 @@ import json
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
-from distcompat.doctor import privacy
 from distcompat.doctor.explain.known import commands
 from distcompat.doctor.explain.known_error import KnownError, Role
 from distcompat.doctor.explain.log import Log, Sighting
@@ -12,6 +11,7 @@ from distcompat.doctor.explain.matching import UNKNOWN_ERROR, Match
 from distcompat.doctor.explain.watchdog import Watchdog
 from distcompat.doctor.version_findings import likely_backends
 from distcompat.environment.components import Component
+from distcompat.environment.secrets import clean
 from distcompat.environment.versions import Versions, release
 from distcompat.faults import catalogue
 from distcompat.faults.fault import Fault, Situation, Span
@@ -140,7 +140,7 @@ def _located(one: Sighting, stack: Stack) -> Answer:
         line=one.line,
         # A library's own line has no rank, but the error that torch then raises has.
         rank=min(one.ranks) if one.rank is None and len(one.ranks) == 1 else one.rank,
-        text=privacy.scrubbed(one.text, [])[:_LONGEST_QUOTE],
+        text=clean(one.text)[:_LONGEST_QUOTE],
         count=one.count,
         ranks=tuple(sorted(one.ranks)),
     )
@@ -150,11 +150,12 @@ def answer_of(match: Match, stack: Stack, message: str = "") -> Answer:
     subject = match.subject
     if isinstance(subject, KnownError):
         causes = subject.causes_of(message)
+        details = {name: clean(text) for name, text in dict(match.details).items()}
         return Answer(
             id=subject.id,
             role=subject.role,
             sure=match.is_sure,
-            meaning=subject.meaning.format_map(dict(match.details) or _Unnamed()),
+            meaning=subject.meaning.format_map(details or _Unnamed()),
             causes=causes,
             cure=causes[0] if causes else "",
             next=subject.next,
