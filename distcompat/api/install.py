@@ -3,6 +3,7 @@
 import threading
 from typing import TYPE_CHECKING
 
+import distcompat
 from distcompat.environment.settings import is_switched_off, read_settings, valid_verify
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ def ensure(thorough: bool = False, defers_errors: bool = False) -> "Installation
     if not defers_errors:
         read_settings()
     with _lock:
-        _current = _current or Installation(thorough)
+        _current = _current or Installation(thorough, lambda: distcompat.report().to_dict())
         return _current
 
 

@@ -2,6 +2,7 @@
 
 import json
 import platform
+import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,7 @@ from distcompat.errors import counted
 from distcompat.groups.registry import Registry
 from distcompat.groups.repairs import RepairCount, repairs_of
 from distcompat.groups.state import GroupState
+from distcompat.watch.findings import Finding
 
 _MOST_REPAIRS, _MOST_WARNINGS = 8, 3
 
@@ -52,6 +54,10 @@ class JobReport:
     """Empty unless calls are being verified."""
     is_full: bool = False
     """Whether its text has every verdict and patch too."""
+    findings: tuple[Finding, ...] = ()
+    """What the watch has found, on any rank."""
+    watch_limit: str = ""
+    """Why the watch cannot compare the ranks, if so."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -64,6 +70,8 @@ class JobReport:
             "fallback_counts": dict(self.fallback_counts),
             "repairs": [{**r._asdict(), "fallbacks": list(r.fallbacks)} for r in self.repairs],
             "verified": dict(self.verified),
+            "findings": [finding.to_dict() for finding in self.findings],
+            "watch_limit": self.watch_limit,
             "warnings": list(self.warnings),
             "out_of_reach": list(OUT_OF_REACH),
         }
@@ -81,6 +89,10 @@ class JobReport:
         observes = self.settings.get("observe")
         mode = "observing" if observes else "on" if self.installed else "off"
         yield f"distcompat is {mode} ({versions})"
+        if self.findings:
+            yield "\nFindings"
+            texts = [textwrap.indent(str(finding), "  ") for finding in self.findings]
+            yield from self._first(texts, _MOST_WARNINGS)
         if self.installed:
             title = "Repairs that would have run" if observes else "Repairs that ran"
             yield f"\n{title} on this rank{'' if self.repairs else ': none'}"
@@ -165,6 +177,8 @@ def report(full: bool = False) -> JobReport:
             "verify": settings.verify,
             "from": clean(settings.from_report),
             "observe": settings.observe or any(state.observes for state in states),
+            "watch": settings.watch,
+            "stall": settings.stall,
         },
         capabilities=tuple(found),
         patches={patch.target: patch.reason for patch in installation.ledger.patches()},
@@ -173,6 +187,8 @@ def report(full: bool = False) -> JobReport:
         repairs=tuple(repairs_of(registry)),
         verified=_verified(registry, states),
         is_full=full,
+        findings=tuple(installation.watched.findings),
+        watch_limit=installation.watched.limit,
     )
 
 

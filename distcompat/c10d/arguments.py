@@ -11,20 +11,20 @@ from distcompat.c10d.spelling import read_op
 from distcompat.plan.calls import DTYPE_NAMES, Call
 from distcompat.plan.cells import POINT_TO_POINT, REDUCTIONS, Cell, Collective, Op
 
+_bindings: Any = torch._C._distributed_c10d
+
 _OUTPUT = {"output", "outputs", "outputTensor", "output_tensor", "output_tensors", "output_lists"}
 _INPUT = {"input", "inputs", "inputTensor", "input_tensor", "input_tensors", "input_list"}
 _TENSOR = {"tensor", "tensors"}
 _SPLITS = ({"output_split_sizes"}, {"input_split_sizes"})
-_ROOTED = {
+ROOTED = {
     Collective.REDUCE,
     Collective.BROADCAST,
     Collective.GATHER,
     Collective.GATHER_TENSOR,
     Collective.SCATTER,
 }
-_OPTIONS = {
-    kind for name, kind in vars(torch._C._distributed_c10d).items() if name.endswith("Options")
-}
+OPTIONS = {kind for name, kind in vars(_bindings).items() if name.endswith("Options")}
 
 
 class _Foreign(Exception):
@@ -54,13 +54,13 @@ def parse(
             _point_to_point(call, method, _Arguments(args, kwargs))
             return call, None
         parameters, fill = _FORMS[collective]
-        if kwargs or len(args) != len(parameters) + 1 or type(args[-1]) not in _OPTIONS:
-            args = _in_order(collective, parameters, _Arguments(args, kwargs))
+        if kwargs or len(args) != len(parameters) + 1 or type(args[-1]) not in OPTIONS:
+            args = in_order(collective, args, kwargs)
         options = args[-1]
         if collective in REDUCTIONS:
             op = options.reduceOp
             call.op, call.factor = (Op.SUM, 1.0) if op is None else read_op(op)
-        if collective in _ROOTED:
+        if collective in ROOTED:
             call.peer = _rank(options.rootRank)
         fill(call, args)
     except (_Foreign, AttributeError, KeyError, TypeError):
@@ -87,17 +87,18 @@ class _Arguments:
             raise _Foreign
 
 
-def _in_order(
-    collective: Collective, parameters: tuple[set[str], ...], given: _Arguments
+def in_order(
+    collective: Collective, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, ...]:
     """As ``torch.distributed`` passes them. Some overloads spell the options' fields out."""
-    leading = [given.take(names) for names in parameters]
+    given = _Arguments(args, kwargs)
+    leading = [given.take(names) for names in _FORMS[collective].parameters]
     candidate = given.positional[0] if given.positional else given.named.get("opts")
     if type(candidate).__name__.endswith("Options"):
         options = given.take({"opts"})
     else:
         options = SimpleNamespace(
-            rootRank=(given.take({"root"}, optional=True) or 0) if collective in _ROOTED else None,
+            rootRank=(given.take({"root"}, optional=True) or 0) if collective in ROOTED else None,
             reduceOp=given.take({"op"}, optional=True) if collective in REDUCTIONS else None,
             timeout=given.take({"timeout"}, optional=True),
         )
@@ -269,3 +270,18 @@ def _is_traced(tensor: Tensor) -> bool:
     from torch._guards import detect_fake_mode
 
     return type(tensor).__name__ == "FunctionalTensor" or detect_fake_mode(tensor) is not None
+
+
+def read_group(name: Any) -> Any:
+    """Return the group that a functional collective has been given."""
+    if isinstance(name, str):
+        return _bindings._resolve_process_group(name)
+    return name if isinstance(name, _bindings.ProcessGroup) else _bindings.ProcessGroup.unbox(name)
+
+
+def read_named_op(op: Any) -> tuple[Op, float | Tensor]:
+    """Return the op that a functional collective has been given, and its factor."""
+    if isinstance(op, str):
+        name, _, factor = op.partition(":")  # As functional_autograd spells a PREMUL_SUM object.
+        return Op[name.upper()], float(factor or 1)
+    return read_op(_bindings.ReduceOp.unbox(op) if isinstance(op, torch.ScriptObject) else op)

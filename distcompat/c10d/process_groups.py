@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -309,3 +309,25 @@ def destroy_private_group(group: Group, is_stuck: bool) -> None:
 def group_by_tag(tag: str, ranks: list[int], size: int) -> Group:
     """How a functional collective names its group up to torch 2.2."""
     return _c10d._find_or_create_pg_by_ranks_and_tag(tag, ranks, size)
+
+
+def is_named_by_torch(name: str) -> bool:
+    """``new_group`` and ``split_group`` name a group by a count, or by a hash of its ranks."""
+    return re.fullmatch(r"[0-9]+|[0-9a-f]{32,}", name) is not None
+
+
+def find(group: int | str) -> Group:
+    """Return the registered group with this ``id`` or this name, or None."""
+    if isinstance(group, str):
+        return next((one for one, name in _c10d._world.pg_names.items() if name == group), None)
+    return next((one for one in live_groups() if id(one) == group), None)
+
+
+def call_counter(group: Group, device_type: str) -> Callable[[], int] | None:
+    """Return the backend's own count of calls, which keeps the backend alive."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        backend = group._get_backend(torch.device(device_type))
+        counter: Callable[[], int] = backend._get_sequence_number_for_group
+        counter()
+        return counter
+    return None

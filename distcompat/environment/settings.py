@@ -25,6 +25,12 @@ class Settings:
     """One call in this many is checked. 0: none."""
     observe: bool = False
     from_report: str = ""
+    watch: str = "on"
+    """Or "off", or "abort"."""
+    stall: float = 60.0
+    """Seconds for which a rank may be waited for before the watch says so."""
+    report: str = ""
+    """The file to which rank 0 writes its report."""
 
 
 def is_switched_off(env: Mapping[str, str] = os.environ) -> bool:
@@ -56,7 +62,26 @@ def read_settings(env: Mapping[str, str] = os.environ) -> Settings:
         )
     probe = _switch(env, "DISTCOMPAT_PROBE", "the probe")
     report = env.get("DISTCOMPAT_FROM", "").strip()
-    return Settings(_timeout(env), force, skip, probe, _verify(env), _observes(env), report)
+    timeout = _seconds(env, "DISTCOMPAT_TIMEOUT", "the process group's timeout")
+    return Settings(
+        timeout,
+        force,
+        skip,
+        probe,
+        _verify(env),
+        _observes(env),
+        report,
+        _watch(env),
+        _seconds(env, "DISTCOMPAT_STALL", f"{Settings.stall:g}") or Settings.stall,
+        env.get("DISTCOMPAT_REPORT", "").strip(),
+    )
+
+
+def _watch(env: Mapping[str, str]) -> str:
+    if env.get("DISTCOMPAT_WATCH", "").strip().lower() == "abort":
+        return "abort"
+    third = " With abort it also ends a job that cannot go on."
+    return "on" if _switch(env, "DISTCOMPAT_WATCH", "the watch", third) else "off"
 
 
 def _verify(env: Mapping[str, str]) -> int:
@@ -86,8 +111,8 @@ def _names(env: Mapping[str, str], variable: str) -> frozenset[str]:
     return names
 
 
-def _timeout(env: Mapping[str, str]) -> float | None:
-    value = env.get("DISTCOMPAT_TIMEOUT", "").strip()
+def _seconds(env: Mapping[str, str], variable: str, default: str) -> float | None:
+    value = env.get(variable, "").strip()
     if not value:
         return None
     try:
@@ -96,7 +121,7 @@ def _timeout(env: Mapping[str, str]) -> float | None:
         seconds = math.nan
     if not 0 < seconds <= _LONGEST_TIMEOUT:
         raise SettingsError(
-            f"DISTCOMPAT_TIMEOUT={value!r} is not valid. Use a positive number of seconds, such as "
-            f"60 or 0.5, up to {_LONGEST_TIMEOUT}; or unset it to use the process group's timeout."
+            f"{variable}={value!r} is not valid. Use a positive number of seconds, such as "
+            f"60 or 0.5, up to {_LONGEST_TIMEOUT}; or unset it to use {default}."
         )
     return seconds

@@ -39,6 +39,11 @@ def affecting(situations: Collection[Situation]) -> list[Fault]:
     return [fault for fault in BY_ID.values() if any(map(fault.affects, situations))]
 
 
+def hangs(situations: Collection[Situation]) -> list[Fault]:
+    """Return the known hangs that the backends and versions allow, whatever else they need."""
+    return [one for one in BY_ID.values() if one.hangs and any(map(one.may_affect, situations))]
+
+
 def judge(
     cells: Iterable[Cell], measured: Verdicts, situations: Collection[Situation]
 ) -> dict[Cell, Verdict]:

@@ -114,6 +114,8 @@ class Fault:
     """What repairs it, if that is not a fallback for the calls that it covers."""
     warns: bool = False
     """Nothing repairs it, and it hangs a job or corrupts it, so distcompat says so."""
+    hangs: bool = False
+    """It can hang ranks whose calls match, so the watch names it when that happens."""
 
     def may_affect(self, situation: Situation) -> bool:
         """Whether it does if its condition holds."""

@@ -95,6 +95,7 @@ FAULTS = (
     ),
     Fault(
         id="mooncake-two-calls-in-flight",
+        hangs=True,
         symptom="Release 0.3.13 hangs with two async calls in flight. A fallback makes one at a "
         "time, but the job's own calls are left as they are.",
         backends=_MOONCAKE,

@@ -30,6 +30,9 @@ class BackendTraits:
     has_store: bool = True
     sees_closed_connections: bool = False
     """A recv from a peer that has died raises at once."""
+    counts_calls: bool = False
+    """Its sequence number moves alike on all members with each collective, from C++ too."""
+    aborts_on_a_longer_message: bool = False
 
     probes_privately: bool = False
     """A second group is harmless, and takes hundreds of calls at once. Others probe in place."""
@@ -75,6 +78,8 @@ _GLOO = BackendTraits(
     family="gloo",
     device="cpu",
     sees_closed_connections=True,
+    counts_calls=True,
+    aborts_on_a_longer_message=True,
     probes_privately=True,
     connects_at_creation=True,
     not_probed_at_init=COALESCED_GATHERS,  # gloo-coalesced-gather-race
@@ -88,6 +93,7 @@ _NCCL = BackendTraits(
     family="nccl",
     device="cuda",
     libraries=(Component.NCCL, Component.TORCHCOMMS),
+    counts_calls=True,
     catalogue_decides=True,
     most_in_flight=32,
     orders_sync_calls=True,
@@ -98,6 +104,7 @@ _XCCL = BackendTraits(
     family="xccl",
     device="xpu",
     libraries=(Component.ONECCL,),
+    counts_calls=True,
     catalogue_decides=True,
     first_call_needs_all_ranks=True,
     skip_risky=True,

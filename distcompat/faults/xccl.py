@@ -202,6 +202,7 @@ FAULTS = (
     ),
     Fault(
         id="xccl-device-not-set",
+        hangs=True,
         symptom="FSDP2 can hang in its first all-gather, as every rank began on device 0.",
         backends=_XCCL,
         device="xpu",
@@ -214,6 +215,7 @@ FAULTS = (
     ),
     Fault(
         id="oneccl-multinode-fsdp2-hang",
+        hangs=True,
         symptom="FSDP2 can hang between nodes. The cause is unknown, and no CCL_* variable helps.",
         backends=("xccl", "ccl"),
         versions=(Span(Component.ONECCL, fixed="2021.17"),),
@@ -237,6 +239,7 @@ FAULTS = (
     ),
     Fault(
         id="oneccl-first-call-on-a-subgroup",
+        hangs=True,
         symptom="oneCCL sets up its OFI transport with a process's first communicator. If that is "
         "a subgroup's, calls fail or hang. On a CPU, the probe at init is that first call.",
         errors=("condition local_count >= 1 && local_count <= global_count failed",),
@@ -270,6 +273,7 @@ FAULTS = (
     ),
     Fault(
         id="xccl-subgroup-barrier-hang",
+        hangs=True,
         symptom="A barrier that is a subgroup's first call guesses the wrong device, and hangs.",
         backends=_XCCL,
         versions=(Span(Component.TORCH, fixed="2.10"),),
@@ -279,6 +283,7 @@ FAULTS = (
     ),
     Fault(
         id="xccl-send-recv-hang",
+        hangs=True,
         symptom="A blocking send or recv can deadlock: on torch 2.10 with oneCCL 2021.17, and on "
         "2.11 when it is not part of a batch.",
         backends=_XCCL,
@@ -289,6 +294,7 @@ FAULTS = (
     ),
     Fault(
         id="xccl-point-to-point-hang",
+        hangs=True,
         symptom="send, recv, gather and scatter can hang.",
         backends=_XCCL,
         versions=(Span(Component.TORCH, "2.8", "2.9"),),
@@ -310,6 +316,7 @@ FAULTS = (
     ),
     Fault(
         id="oneccl-b60-all-reduce-hang",
+        hangs=True,
         symptom="all_reduce hangs, and then the device is lost. Seen with oneCCL 2022.0.0 and "
         "2022.1.1 on eight cards.",
         backends=_XCCL,

@@ -4,10 +4,11 @@ import contextlib
 import functools
 import logging
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -23,9 +24,11 @@ from distcompat.intercept import imports
 from distcompat.intercept.creation import Request, hook_creation
 from distcompat.intercept.ledger import Ledger
 from distcompat.plan.notices import Notice, NoticeKind
+from distcompat.watch.findings import Results
 
 if TYPE_CHECKING:
     from distcompat.groups.setup import GroupSetup
+    from distcompat.groups.watching import Watching
     from distcompat.xla.setup import XlaSetup
 
 logger = logging.getLogger("distcompat")
@@ -37,7 +40,8 @@ _NN_FUNCTIONAL = "torch.distributed.nn.functional"
 class Installation:
     """Everything between one ``install()`` and its ``uninstall()``."""
 
-    def __init__(self, thorough: bool) -> None:
+    def __init__(self, thorough: bool, report: Callable[[], dict[str, Any]]) -> None:
+        self._report = report
         self.verify: int | None = None
         """What ``install`` was given, which overrides the variable."""
         self.settings = Settings()
@@ -46,6 +50,7 @@ class Installation:
         self.ledger = Ledger()
         self.registry = Registry(self._adopt)
         self.notices: list[Notice] = []
+        self.watched = Results()
         self._thorough = thorough
         self.has_hooks = False
         """False while only ``attach`` has been called."""
@@ -83,6 +88,14 @@ class Installation:
         return first
 
     @functools.cached_property
+    def _watching(self) -> "Watching | None":
+        if self.groups is None:
+            return None
+        from distcompat.groups.watching import Watching
+
+        return Watching(self.groups.services, self.watched, self._report)
+
+    @functools.cached_property
     def xla(self) -> "XlaSetup":
         from distcompat.xla.setup import XlaSetup
 
@@ -98,7 +111,9 @@ class Installation:
         mesh.patch(self.ledger, self.registry)
         for name in (xla.MODEL, xla.BACKEND):
             imports.when_imported(self.ledger, name, lambda module: self.xla.patch(module))
-        self._sees_creation = hook_creation(self.ledger, self._choose, self._created)
+        self._sees_creation = hook_creation(
+            self.ledger, self._choose, self._created, self._creating
+        )
         if not self._sees_creation and self.groups:
             self.warn(
                 f"torch {torch.__version__} creates groups in a way that distcompat does not know, "
@@ -145,12 +160,22 @@ class Installation:
     def _choose(self, request: Request) -> Request:
         return self.groups.choose(request) if self.groups else request
 
+    def _creating(self, request: Request, name: str) -> contextlib.AbstractContextManager[None]:
+        with contextlib.suppress(SettingsError):  # The group's set-up raises it.
+            self.read_settings()
+        if self._watching is None:
+            return contextlib.nullcontext()
+        return self._watching.creating(request, name)
+
     def _created(self, group: Group, timeout: timedelta | None, is_in_use: bool = False) -> None:
         if group is process_groups.default_group():
             self._worlds.add(group)
         if self.registry.bound(group) is None and self.groups:
             self.read_settings()
-            self.groups.created(group, timeout, is_in_use)
+            with self.registry.recorder.making_a_group():
+                self.groups.created(group, timeout, is_in_use)
+        if self._watching:
+            self._watching.created(group)
 
     def _adopt(self, group: Group) -> GroupState | None:
         if self._sees_creation and process_groups.default_group() not in self._worlds:

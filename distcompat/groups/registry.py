@@ -11,6 +11,7 @@ from distcompat.groups.state import GroupState
 from distcompat.plan.cells import Cell
 from distcompat.plan.fallback_names import Fallback
 from distcompat.verify.totals import Totals
+from distcompat.watch.recorder import Recorder
 
 _MOST_SITES = 1000
 _MOST_REMEMBERED = 4096
@@ -31,6 +32,7 @@ class Registry:
         self.sites: Counter[tuple[tuple[Fallback, ...], Cell | None, user_code.Site]] = Counter()
         """The same, by what was repaired and where."""
         self.verified = Totals()
+        self.recorder = Recorder()
         self.told: set[Hashable] = set()
         """The kinds of silently wrong call that the user has been warned of."""
 

@@ -18,7 +18,7 @@ from distcompat.fallbacks.order import Order
 from distcompat.groups.registry import Registry
 from distcompat.groups.state import GroupState
 from distcompat.integrations import ddp, functional_autograd
-from distcompat.intercept import coverage, functional, observing, other_devices, waits
+from distcompat.intercept import coverage, creation, functional, observing, other_devices, waits
 from distcompat.intercept.ledger import Ledger
 from distcompat.intercept.methods import Methods
 from distcompat.plan.cells import Collective
@@ -33,6 +33,9 @@ from distcompat.probe.result import ProbeResult, situations
 from distcompat.probe.store_consensus import StoreConsensus
 
 logger = logging.getLogger("distcompat")
+
+Destroying = Callable[[Group, Callable[[], None]], None]
+"""Takes the group, or None for all, and a function that destroys it."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,7 @@ class Services:
         self._jobs: weakref.WeakKeyDictionary[Group, Job] = weakref.WeakKeyDictionary()
         self._said: set[str] = set()
         self._has_looked = False
+        self._around_destroying: dict[str, Destroying] = {}
 
     @property
     def job(self) -> Job:
@@ -148,6 +152,18 @@ class Services:
         self.methods.wrap(type(group), spelling.METHODS, reason)
         self._wrap_functional(device, spelling.METHODS, reason)
         ddp.patch(self.ledger, self.registry, reason)
+
+    def when_destroying(self, reason: str, around: Destroying) -> None:
+        """Have ``destroy_process_group`` call this. One that is given later runs further out."""
+        self._around_destroying.setdefault(reason, around)
+
+        def destroy(original: Callable[..., None], group: Group = None) -> None:
+            call = functools.partial(original, group)
+            for outer in self._around_destroying.values():
+                call = functools.partial(outer, group, call)
+            call()
+
+        creation.hook_destruction(self.ledger, reason, destroy)
 
     def orders_for(self, group: Group, plans: dict[str, Plan]) -> dict[str, Order]:
         """Return a new group's orders, by device type."""

@@ -5,6 +5,7 @@ group that passes each call to those methods. The calls on the wire stay the sam
 """
 
 import collections
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from distcompat.c10d import dynamo
+from distcompat.c10d import dynamo, outline
 from distcompat.c10d.process_groups import Group
 from distcompat.environment.versions import release
 from distcompat.groups.registry import Registry
@@ -33,6 +34,11 @@ _NOT_AVERAGED = (
     "DDP would silently not average this model's gradients on XLA (xla-ddp-never-averages). It is "
     "repaired."
 )
+
+_MADE_IN_CPP = {
+    "_broadcast_coalesced": "DDP's broadcast of parameters or buffers",
+    "_verify_params_across_processes": "DDP's comparison of the ranks' models",
+}
 
 _BOOKKEEPING = (
     Cell(Collective.ALL_GATHER, None, "int64"),
@@ -114,7 +120,6 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
         silent.say_once(registry.told, Fallback.XLA_DDP, _NOT_AVERAGED, group.rank() == 0)
         return _CopyingRelay(group)
 
-    @dynamo.untraced
     def on_tensors(
         original: Callable[..., None], process_group: Group, *args: Any, **kwargs: Any
     ) -> None:
@@ -123,6 +128,9 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
 
     relays: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
     """By reducer. C++ keeps only its own half of a relay, and a model must stay fit to pickle."""
+    devices: weakref.WeakKeyDictionary[Any, torch.device] = weakref.WeakKeyDictionary()
+    # This tells the watch that the calls which it cannot see on a group are DDP's.
+    note_forward = registry.recorder.recorded(lambda *_: None, _read_forward)
 
     def with_reducer(
         original: Callable[..., Any], model: Any, parameters: Any, *args: Any, **kwargs: Any
@@ -133,14 +141,20 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
             result = original(model, parameters, *args, **kwargs)
         finally:
             model.process_group = group
-        relays[model.reducer] = relay
+        remember(model.reducer, relay, parameters)
         return result
+
+    def remember(reducer: Any, relay: Group, parameters: Sequence[Tensor]) -> None:
+        relays[reducer] = relay
+        if parameters and not isinstance(relay, Relay):
+            devices[reducer] = parameters[0].device
+            note_forward(relay, parameters[0].device)
 
     def with_new_group(original: Callable[..., None], model: Any, new_process_group: Group) -> None:
         original(model, new_process_group)
         if model.process_group is new_process_group:
             trained = [p for p in model._module_parameters if p.requires_grad]
-            relays[model.reducer] = relay = for_reducer(model, trained)
+            remember(model.reducer, relay := for_reducer(model, trained), trained)
             model.reducer._update_process_group(relay)
 
     @dynamo.untraced
@@ -148,6 +162,7 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
         """Without a relay, no Python runs between this and the buckets' all-reduces."""
         if (group := relays.get(reducer)) is not None and (state := registry.bound(group)):
             state.follow_steps()
+            note_forward(group, devices.get(reducer))
         original(reducer, *args)
 
     def relay_of(model: Any) -> Group:
@@ -170,8 +185,9 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
             restore = _as_complex
         original(model, state, hook if restore is None else _followed_by(hook, restore))
 
-    for name in ("_broadcast_coalesced", "_verify_params_across_processes"):
-        ledger.wrap(dist, name, reason, on_tensors)
+    for name, what in _MADE_IN_CPP.items():
+        recorded = registry.recorder.recorded(on_tensors, functools.partial(_read_tensors, what))
+        ledger.wrap(dist, name, reason, dynamo.untraced(recorded))
     ledger.wrap(DistributedDataParallel, "_ddp_init_helper", reason, with_reducer)
     if hasattr(DistributedDataParallel, "_update_process_group"):
         ledger.wrap(DistributedDataParallel, "_update_process_group", reason, with_new_group)
@@ -179,6 +195,16 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
     ledger.wrap(reducer, "prepare_for_backward", reason, before_backward)
     ledger.wrap(DistributedDataParallel, "register_comm_hook", reason, with_hook)
     ledger.wrap(DistributedDataParallel, "_register_builtin_comm_hook", reason, with_built_in_hook)
+
+
+def _read_tensors(what: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    _, group, tensors, *_ = *args, *kwargs.values()
+    return id(group), what, None, None, 0, tensors[0].device
+
+
+def _read_forward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    group, device = args
+    return id(group), outline.DDP_FORWARD, None, None, 0, device
 
 
 def _loses_averages(model: Any, parameters: Sequence[Tensor]) -> bool:

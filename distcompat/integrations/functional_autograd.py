@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distcompat.c10d import process_groups, spelling
+from distcompat.c10d import arguments, process_groups, spelling
 from distcompat.groups.registry import Registry
-from distcompat.intercept import functional, imports
+from distcompat.intercept import imports
 from distcompat.intercept.ledger import Ledger, Patch
 from distcompat.plan.cells import SUMS, Op
 from distcompat.plan.fallback_names import Fallback
@@ -94,8 +94,8 @@ def _add_backward(
         if ctx.reduce_op == "sum":
             return stock(ctx, gradients)
         # AVG and PREMUL_SUM are sums of scaled inputs, so their gradient is the sum's, scaled.
-        op, factor = functional.read_op(ctx.reduce_op)
-        group = functional.read_group(ctx.group_name)
+        op, factor = arguments.read_named_op(ctx.reduce_op)
+        group = arguments.read_group(ctx.group_name)
         if op not in SUMS or not registry.allows(group, Fallback.AUTOGRAD_BACKWARD):
             return stock(ctx, gradients)
         as_sum = SimpleNamespace(**{**vars(ctx), "reduce_op": "sum"})

@@ -4,6 +4,7 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -44,9 +45,11 @@ def hook_creation(
     ledger: Ledger,
     choose: Callable[[Request], Request],
     created: Callable[[Group, timedelta | None], None],
+    creating: Callable[[Request, str], AbstractContextManager[None]],
 ) -> bool:
     """Call ``choose`` on every rank as ``init_process_group`` or ``new_group`` begins, and
-    ``created`` on each member as it ends, with the group's timeout.
+    ``created`` on each member as it ends, with the group's timeout. The backends are made inside
+    ``creating``, which is given torch's name for the group.
 
     Those two cannot be wrapped themselves: ``init_device_mesh`` and many scripts hold earlier
     references to them. Both call the functions hooked here. False if this torch lacks them.
@@ -59,10 +62,14 @@ def hook_creation(
 
     def remember(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         latest.creation = None
+        around: AbstractContextManager[None] = nullcontext()
         if len(args) > 4 and isinstance(args[3], str):
             args, kwargs = _as_chosen(choose, args, kwargs)
+            name = args[5] if len(args) > 5 else kwargs.get("group_name")
+            around = creating(Request._make([*args[:5], None, None, None]), str(name))
         before = set(live_groups()) if kwargs.get("pg_tag") else ()  # A tag may name one of those.
-        result = original(*args, **kwargs)
+        with around:
+            result = original(*args, **kwargs)
         if isinstance(result, tuple) and isinstance(result[0], dist.ProcessGroup):
             given = signature.bind_partial(*args, **kwargs).arguments
             given.update(given.pop("kwargs", {}))  # Under another library's wrapper.
@@ -87,3 +94,10 @@ def hook_creation(
     ledger.wrap(_c10d, "_new_process_group_helper", reason, remember)
     ledger.wrap(_c10d, "_is_barrier_after_init", reason, announce)
     return True
+
+
+def hook_destruction(ledger: Ledger, reason: str, around: Callable[..., Any]) -> None:
+    name = "destroy_process_group"
+    if (_c10d, name) not in ledger:
+        ledger.wrap(_c10d, name, reason, around)
+        ledger.rebind(_c10d, [name])

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distcompat.c10d import arguments, dynamo, process_groups, spelling, work_registry
+from distcompat.c10d import arguments, dynamo, outline, process_groups, work_registry
 from distcompat.c10d.process_groups import Group
 from distcompat.fallbacks import executor, layout, staging
 from distcompat.fallbacks.finish import Started
@@ -73,9 +73,9 @@ def register(
             op = free_op(ledger, namespace, name, device)
             if op is not None and not wrapped.isdisjoint(_forms(name)):
                 kernel = _Kernel(op, name, collective, device, registry, methods)
-                add_kernel(
-                    ledger, op, device, _entry(kernel) if name in _SIMPLE else kernel, reason
-                )
+                read = outline.functional_reader(collective, kernel.parameters)
+                entry = _entry(kernel) if name in _SIMPLE else kernel
+                add_kernel(ledger, op, device, registry.recorder.recorded(entry, read), reason)
 
 
 def free_op(ledger: Ledger, namespace: str, name: str, device: str) -> Any:
@@ -153,7 +153,7 @@ class _Kernel:
     methods: Methods
 
     def __post_init__(self) -> None:
-        self._parameters = [argument.name for argument in self.op._schema.arguments]
+        self.parameters = [argument.name for argument in self.op._schema.arguments]
         self._forms = tuple(_forms(self.name))
         self._stock = stock_kernel(self.op)
         self._in_place = self.name.endswith("_")
@@ -166,13 +166,16 @@ class _Kernel:
             self._stock_as_single = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(self._parameters, args, strict=False), **kwargs)
+        given = dict(zip(self.parameters, args, strict=False), **kwargs)
         inputs = listed(args[0])
         if not inputs:
             return self._stock(*args, **kwargs)
         try:
-            group = read_group(given["group_name"])
-            op, factor = read_op(given["reduce_op"]) if "reduce_op" in given else (None, 1.0)
+            group = arguments.read_group(given["group_name"])
+            op: Op | None = None
+            factor: float | Tensor = 1.0
+            if "reduce_op" in given:
+                op, factor = arguments.read_named_op(given["reduce_op"])
         except (RuntimeError, KeyError, AttributeError, ValueError):
             return self._stock(*args, **kwargs)  # It will say what is wrong.
         state = self.registry.state_of(group)
@@ -355,21 +358,6 @@ def _keeps_its_name(group: Group, args: tuple[Any, ...]) -> bool:
     is_plain = type(group) is dist.ProcessGroup and process_groups.is_made_by_torch(group)
     is_named = all(isinstance(arg, str | int | None) for arg in args)
     return is_plain and is_named and not process_groups.has_a_world_for_each_thread()
-
-
-def read_group(name: Any) -> Group:
-    if isinstance(name, str):
-        return _bindings._resolve_process_group(name)
-    return name if isinstance(name, dist.ProcessGroup) else dist.ProcessGroup.unbox(name)
-
-
-def read_op(op: Any) -> tuple[Op, float | Tensor]:
-    if isinstance(op, str):
-        name, _, factor = op.partition(":")  # As functional_autograd spells a PREMUL_SUM object.
-        return Op[name.upper()], float(factor or 1)
-    return spelling.read_op(
-        _bindings.ReduceOp.unbox(op) if isinstance(op, torch.ScriptObject) else op
-    )
 
 
 dynamo.never_trace(_Kernel.__call__)

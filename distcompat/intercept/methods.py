@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from distcompat.c10d import dynamo, spelling
+from distcompat.c10d import dynamo, outline, spelling
 from distcompat.c10d.process_groups import Group
 from distcompat.fallbacks.pending import Pending
 from distcompat.groups.registry import Registry
@@ -41,6 +41,7 @@ class _Method:
         registry: Registry,
         handler: Handler,
         collective: Collective | None,
+        read: outline.Reader,
     ) -> None:
         functools.update_wrapper(self, getattr(cls, name), updated=())
         self._cls: Any = cls
@@ -51,10 +52,11 @@ class _Method:
         self._handler = handler
         self._collective = collective
         # Nothing overrides the methods of a plain group, so its calls can take a shorter way.
-        self.entry: Callable[..., Any] = self
+        entry: Callable[..., Any] = self
         self.plain = cls if cls is dist.ProcessGroup and collective else None
         if self.plain and collective in plain.READERS:
-            self.entry = _entry(self, _unbound(cls, original), patch, registry, collective)
+            entry = _entry(self, _unbound(cls, original), patch, registry, collective)
+        self.entry = registry.recorder.recorded(entry, read)
 
     def native(self, group: Group) -> Any:
         if self._original is ABSENT:
@@ -99,10 +101,11 @@ class _Slot:
         if group is None:
             return self
         method = self._method
-        return MethodType(method, group) if method.serves(group) else method.native(group)
+        return MethodType(self._entry, group) if method.serves(group) else method.native(group)
 
     def __call__(self, group: Group, /, *args: Any, **kwargs: Any) -> Any:
-        return self._method(group, *args, **kwargs)
+        entry = self._entry if self._method.serves(group) else self._method
+        return entry(group, *args, **kwargs)
 
 
 def _unbound(cls: type, original: Any) -> Any:
@@ -161,6 +164,10 @@ def _call_inside(group: Group, method: Callable[..., Any], /, *args: Any, **kwar
         _inside.group = outer
 
 
+def _as_it_is(group: Group, state: object, native: Any, args: Any, kwargs: Any) -> Any:
+    return native(*args, **kwargs)
+
+
 class Methods:
     def __init__(self, ledger: Ledger, registry: Registry) -> None:
         self._ledger = ledger
@@ -172,10 +179,17 @@ class Methods:
         for collective in collectives:
             for name in spelling.METHODS[collective]:
                 handler = functools.partial(self.calls.method, collective, name)
-                self._wrap(cls, name, reason, handler, collective)
+                read = outline.method_reader(collective, name)
+                self._wrap(cls, name, reason, handler, read, collective)
             why = "to finish fallbacks when a coalesced batch ends"
-            self._wrap(cls, "_start_coalescing", why, self.calls.start_batch)
-            self._wrap(cls, "_end_coalescing", why, self.calls.end_batch)
+            read = outline.reader_of(outline.BATCH)
+            self._wrap(cls, "_start_coalescing", why, self.calls.start_batch, read)
+            self._wrap(cls, "_end_coalescing", why, self.calls.end_batch, read)
+
+    def record_monitored_barrier(self, cls: type, reason: str) -> None:
+        """It needs no repair, but the watch must see it."""
+        name = outline.MONITORED_BARRIER
+        self._wrap(cls, name, reason, _as_it_is, outline.reader_of(name))
 
     def _wrap(
         self,
@@ -183,10 +197,11 @@ class Methods:
         name: str,
         reason: str,
         handler: Handler,
+        read: outline.Reader,
         collective: Collective | None = None,
     ) -> None:
         def make(original: Any, patch: Patch) -> _Slot:
-            wrapper = _Method(cls, name, original, patch, self._registry, handler, collective)
+            wrapper = _Method(cls, name, original, patch, self._registry, handler, collective, read)
             self._wrappers[cls, name] = wrapper
             return _Slot(wrapper)
 

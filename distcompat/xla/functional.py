@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from distcompat.c10d import dynamo, process_groups
+from distcompat.c10d.arguments import read_group, read_named_op
 from distcompat.errors import UnsupportedError
-from distcompat.intercept.functional import read_group, read_op
 from distcompat.intercept.ledger import Ledger, Patch
 from distcompat.plan.calls import Call
 from distcompat.plan.cells import Collective, Op
@@ -87,7 +87,7 @@ class _Kernel:
         group = process_groups.default_group() if group is None else group
         call = Call(self._collective, group.rank(), group.size(), [], [tensor])
         if self._collective in (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER_TENSOR):
-            call.op, call.factor = (Op.PRODUCT, 1.0) if op == "mul" else read_op(op)
+            call.op, call.factor = (Op.PRODUCT, 1.0) if op == "mul" else read_named_op(op)
         using = replace(self._groups.using(group, call, context), pins=True)
         with torch.no_grad():
             match self._collective:

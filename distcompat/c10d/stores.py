@@ -1,0 +1,99 @@
+"""Reaching the job's store from a thread of our own, without getting in the job's way."""
+
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+_bindings: Any = torch._C._distributed_c10d
+
+_TO_CONNECT = 10.0
+_NEVER = timedelta(days=365)
+_SPARE_DESCRIPTORS = 512
+
+
+class StoreGoneError(Exception):
+    """The store cannot be used any more. The message completes "because"."""
+
+
+@dataclass
+class Connection:
+    store: Any
+    check: Callable[[], None]
+    """Raises `StoreGoneError` where a call would fail, which torch would log at length."""
+    close: Callable[[], object] = lambda: None
+
+
+@dataclass(frozen=True)
+class Address:
+    connect: Callable[[], Connection]
+    is_on_rank_0: bool = False
+    """Whether it ends with that rank. Under torchrun the launcher hosts it."""
+    only_grows: bool = False
+    """Each write makes a file longer."""
+
+
+def address_of(store: Any, size: int) -> Address:
+    """Raise `StoreGoneError` for a store that a second thread cannot safely share."""
+    inner = store
+    while isinstance(inner, _bindings.PrefixStore):
+        inner = inner.underlying_store
+    if type(inner) is _bindings.FileStore:
+        return Address(lambda: _to_file(inner), only_grows=True)
+    if type(inner) is not _bindings.TCPStore:
+        kind = "no store" if inner is None else f"a store of type {type(inner).__name__}"
+        raise StoreGoneError(f"this job has {kind}")
+    host, port = inner.host, inner.port
+    is_on_rank_0 = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    # Its host has the same limit, as a rule, and needs a descriptor for each rank's connections.
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    if 0 < limit < (4 if is_on_rank_0 else 2) * size + min(_SPARE_DESCRIPTORS, limit // 2):
+        raise StoreGoneError(
+            f"ulimit -n, at {limit}, leaves its store no room for more connections"
+        )
+    return Address(lambda: _to_server(host, port, is_on_rank_0), is_on_rank_0)
+
+
+def _to_file(store: Any) -> Connection:
+    def check() -> None:
+        if not os.path.exists(store.path):  # A call would create it again.
+            raise StoreGoneError("the store's file has been removed")
+
+    return Connection(store, check)
+
+
+def _to_server(host: str, port: int, may_end_first: bool) -> Connection:
+    """Open a second connection, since the job's own is held for the whole of any ``wait``."""
+    if not may_end_first:
+        return Connection(_client(host, port), lambda: None)
+    # Nothing is sent on this one. It only shows that the server has closed.
+    sentinel = socket.create_connection((host, port), _TO_CONNECT)
+    sentinel.setblocking(False)
+
+    def check() -> None:
+        try:
+            sentinel.recv(1, socket.MSG_PEEK)
+        except BlockingIOError:
+            return
+        except OSError:
+            pass
+        raise StoreGoneError("the store has closed")
+
+    try:
+        return Connection(_client(host, port), check, sentinel.close)
+    except BaseException:
+        sentinel.close()
+        raise
+
+
+def _client(host: str, port: int) -> Any:
+    timeout = timedelta(seconds=_TO_CONNECT)
+    client = _bindings.TCPStore(
+        host, port, is_master=False, timeout=timeout, wait_for_workers=False
+    )
+    client.set_timeout(_NEVER)  # A host that a debugger has stopped may go on.
+    return client

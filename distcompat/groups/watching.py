@@ -1,0 +1,209 @@
+"""Starting and ending the watch with the default group, and showing it each other group."""
+
+import contextlib
+import faulthandler
+import os
+import socket
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from distcompat.c10d import devices, process_groups
+from distcompat.c10d.process_groups import Group
+from distcompat.environment import backend_string
+from distcompat.faults import catalogue
+from distcompat.faults.traits import traits_of
+from distcompat.groups import exiting
+from distcompat.groups.report_file import ReportFile
+from distcompat.groups.services import Services
+from distcompat.intercept.creation import Request
+from distcompat.intercept.ledger import Patch
+from distcompat.probe.result import situations
+from distcompat.watch import last_words
+from distcompat.watch.findings import Results
+from distcompat.watch.tracks import is_watchable, is_watchable_backend
+from distcompat.watch.watch import Watch
+
+_REASON = "to watch that the ranks stay in step"
+
+
+class Watching:
+    def __init__(
+        self, services: Services, results: Results, report: Callable[[], dict[str, Any]]
+    ) -> None:
+        self._services = services
+        self._results = results
+        self._report = report
+        self._watch: Watch | None = None
+        forget = weakref.WeakMethod(self._forget)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: (method := forget()) and method())
+
+    def _forget(self) -> None:
+        """A forked child has none of its threads, and is not the rank."""
+        self._watch = None
+        self._services.registry.recorder.start(None)
+
+    @contextlib.contextmanager
+    def _harmlessly(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._watch:
+                self._watch.give_up(error)
+
+    @contextlib.contextmanager
+    def creating(self, request: Request, name: str) -> Iterator[None]:
+        """Every rank enters this as ``init_process_group`` or ``new_group`` begins."""
+        if request.rank is not None and process_groups.is_named_by_torch(name):
+            with self._harmlessly():
+                self._begin(request, request.rank, name)
+        try:
+            with self._services.registry.recorder.making_a_group():
+                yield
+        except BaseException as error:
+            if process_groups.default_group() is None:
+                self._end("could not init", error)
+                self.leave()
+            raise
+
+    def _begin(self, request: Request, rank: int, name: str) -> None:
+        world, backends = process_groups.default_group(), backend_string.names(request.backend)
+        if world is None:
+            self.leave()
+            # MPI's ranks learn their numbers only from the group.
+            has_store = all(traits_of(backend).has_store for backend in backends)
+            if has_store and all(map(is_watchable_backend, backends)):
+                self._start(rank, request.size, request.store)
+        if self._watch and (world is None or request.ranks):
+            members = request.ranks or range(request.size)
+            self._watch.tracks.begin(members, name, request.backend, is_world=world is None)
+
+    def _start(self, rank: int, size: int, store: Any) -> None:
+        services = self._services
+        if process_groups.has_a_world_for_each_thread():
+            return
+        if rank == 0 and services.settings().report:
+            self._keep_report(services.settings().report)
+        if services.settings().watch == "off":
+            return
+        exiting.at_exit(services.ledger, _REASON, self._at_exit)
+        services.when_destroying(_REASON, self._destroying)
+        if __name__ not in services.ledger:
+            services.ledger.record(__name__, Patch("threads", _REASON, self.leave))
+        recorder = services.registry.recorder
+        self._watch = Watch(recorder, rank, size, services.settings(), self._results)
+        self._watch.start(store)
+
+    def _keep_report(self, path: str) -> None:
+        services, reason = self._services, "to write DISTCOMPAT_REPORT"
+        file = ReportFile(path, self._report, self._results, services.warn)
+        self._results.on_finding = file.write
+        self._results.hosts.setdefault(0, socket.gethostname())
+
+        def destroying(group: Group | None, destroy: Callable[[], None]) -> None:
+            if group is None or group is process_groups.default_group():
+                self._results.on_finding()  # While the groups' verdicts can still be read.
+            destroy()
+
+        services.when_destroying(reason, destroying)
+        exiting.at_exit(services.ledger, reason, lambda: self._results.on_finding())
+
+    def created(self, group: Group) -> None:
+        """Every member calls this once the group has been set up."""
+        with self._harmlessly():
+            is_world = group is process_groups.default_group()
+            if is_world and not is_watchable(group):
+                self.leave()
+            elif is_world and not self._watch:
+                has_store = process_groups.read_info(group).has_store
+                store = process_groups.store(group) if has_store else None
+                self._start(group.rank(), group.size(), store)
+            if self._watch:
+                if is_watchable(group):
+                    self._patch(group, self._watch)
+                self._watch.tracks.bind(group)
+                if is_world:
+                    self._learn_of_world(self._watch)
+
+    def _patch(self, group: Group, watch: Watch) -> None:
+        services = self._services
+
+        def capture_begin(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            if self._watch:
+                self._watch.observer.replays = True
+            original(*args, **kwargs)
+
+        services.methods.record_monitored_barrier(type(group), _REASON)
+        for device, backend in process_groups.backends(group).items():
+            services.patch_all(group, device, _REASON)
+            if graph := devices.graph_class(device):
+                services.ledger.wrap(graph, "capture_begin", _REASON, capture_begin)
+            if traits_of(backend).aborts_on_a_longer_message and last_words.dump_on_abort():
+                services.ledger.record("faulthandler", Patch("faulthandler", _REASON, _no_dump))
+
+    def _learn_of_world(self, watch: Watch) -> None:
+        world = self._services.job.world
+        config = world.config if world else None
+        if world and config:
+            found = [
+                situation
+                for device, backend in world.backends.items()
+                for situation in situations(config, backend, device)
+            ]
+            watch.known_hangs = tuple(
+                f"Known hang {fault.id}: {fault.symptom} {fault.cure}"
+                for fault in catalogue.hangs(found)
+            )
+        watch.token = (config and config.token) or "unagreed"
+
+    def _destroying(self, group: Group | None, destroy: Callable[[], None]) -> None:
+        """Call ``destroy``. A rank that hangs in there is still watched."""
+        world = process_groups.default_group()
+        is_world = group is None or group is world
+        if not self._watch or world is None:
+            return destroy()
+        # If this rank hosts the store, the server ends with its last reference.
+        store = process_groups.store(world) if self._watch.has_store else None
+        with self._harmlessly():
+            if is_world:
+                self._end("has called destroy_process_group", _current_error())
+            self._watch.tracks.release(None if is_world else group)
+        del world
+        try:
+            return destroy()
+        finally:
+            if is_world:
+                self.leave()
+            del store
+
+    def _end(self, how: str, error: BaseException | None) -> None:
+        if self._watch:
+            self._watch.observer.end(how, error)
+
+    def _at_exit(self) -> None:
+        with self._harmlessly():
+            error = _current_error()
+            has_raised = error is not None and not isinstance(error, SystemExit)
+            self._end("has raised" if has_raised else "has exited", error)
+        self.leave()
+
+    def leave(self) -> None:
+        with self._harmlessly():
+            if self._watch:
+                self._watch.leave()
+                self._watch.tracks.release(None)
+        self._watch = None
+
+
+def _current_error() -> BaseException | None:
+    """In an interactive session, the last error has not ended anything."""
+    uncaught = (
+        None if hasattr(sys, "ps1") or not exiting.is_exiting() else vars(sys).get("last_value")
+    )
+    return sys.exc_info()[1] or uncaught
+
+
+def _no_dump() -> None:
+    faulthandler.disable()

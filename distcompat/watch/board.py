@@ -1,0 +1,125 @@
+"""The watch's keys in the store: a notice, the findings, and one post for each rank.
+
+A store outlives a group, and the same keys serve every init on it. So nothing is believed for being
+there: a post names the round that it answers, and a snapshot names its init.
+"""
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from distcompat.c10d.stores import Connection, StoreGoneError
+from distcompat.errors import summarize
+from distcompat.watch import wire
+from distcompat.watch.findings import Finding
+from distcompat.watch.snapshot import Snapshot
+
+HELLO, DONE = "hello", "done"
+"""In place of a round's name: a post that nobody asked for, and a rank's last."""
+
+_ABSENT = b"?"
+_MOST_KEYS = 1024  # In one call. TCPStore's time for a call grows with the square of their number.
+_MOST_FINDINGS = 32
+
+
+@dataclass(frozen=True)
+class Notice:
+    round: str = ""
+    is_open: bool = False
+    """The rank that has opened the round is waiting for every rank's snapshot."""
+    closing: str = ""
+    """The token of an init whose rank 0 is about to take the store away."""
+    findings: str = ""
+    """Changes whenever they do."""
+
+
+@dataclass(frozen=True)
+class Published:
+    round: str
+    finding: Finding
+
+
+class Board:
+    def __init__(self, connection: Connection, name: str) -> None:
+        self._connection = connection
+        self._prefix = f"distcompat/watch/{name}"
+        self._notice = _ABSENT
+        self.calling_since = 0.0
+        """When the call that has yet to return began. A frozen store ignores its timeout."""
+
+    def _call(self, method: str, *args: Any) -> Any:
+        self._connection.check()
+        self.calling_since = time.monotonic()
+        try:
+            return getattr(self._connection.store, method)(*args)
+        except RuntimeError as error:
+            raise StoreGoneError(f"the store has failed ({summarize(error)})") from None
+        finally:
+            self.calling_since = 0.0
+
+    def _key(self, name: object) -> str:
+        return f"{self._prefix}/{name}"
+
+    def _read(self, name: str) -> bytes:
+        """Neither wait nor write: for an absent key, the expected value comes back."""
+        return bytes(self._call("compare_set", self._key(name), _ABSENT, _ABSENT))
+
+    def lay_out(self, size: int) -> None:
+        """Create every key, since reading several at once waits for those that are absent."""
+        for batch in _batches([*range(size), "findings", "notice"]):
+            self._call("multi_set", list(map(self._key, batch)), ["[]"] * len(batch))
+
+    def is_laid_out(self) -> bool:
+        return self._read("notice") != _ABSENT
+
+    def notice(self) -> Notice:
+        return self._as_notice(self._read("notice"))
+
+    def _as_notice(self, data: bytes) -> Notice:
+        self._notice = data
+        try:
+            return wire.decode(Notice, data)
+        except wire.UnreadableError:
+            return Notice()
+
+    def replace_notice(self, notice: Notice) -> bool:
+        """Return False if another rank has changed it since this one last read it."""
+        data = wire.encode(notice)
+        self._notice = bytes(self._call("compare_set", self._key("notice"), self._notice, data))
+        return self._notice == data
+
+    def post(self, rank: int, answers: str, snapshot: Snapshot) -> None:
+        data = wire.encode(snapshot)[: wire.MOST_BYTES]
+        self._call("set", self._key(rank), b"%s %s" % (answers.encode(), data))
+
+    def posts(self, ranks: Iterable[int]) -> tuple[Notice, dict[int, bytes]]:
+        """Return the notice too, which costs no other call."""
+        names = ["notice", *ranks]
+        keys = (list(map(self._key, batch)) for batch in _batches(names))
+        notice, *values = [bytes(one) for batch in keys for one in self._call("multi_get", batch)]
+        return self._as_notice(notice), dict(zip(names[1:], values, strict=True))  # type: ignore[arg-type]
+
+    def findings(self) -> list[Published]:
+        try:
+            return wire.decode(list[Published], self._read("findings"))[-_MOST_FINDINGS:]
+        except wire.UnreadableError:
+            return []
+
+    def publish(self, findings: list[Published]) -> None:
+        self._call("set", self._key("findings"), wire.encode(findings[-_MOST_FINDINGS:]))
+
+
+def answers(post: bytes, *rounds: str) -> bool:
+    return post.startswith(tuple(f"{name} ".encode() for name in rounds))
+
+
+def snapshot_in(post: bytes) -> Snapshot | None:
+    try:
+        return wire.decode(Snapshot, post.partition(b" ")[2])
+    except wire.UnreadableError:
+        return None
+
+
+def _batches(names: list[Any]) -> Iterator[list[Any]]:
+    return (names[start : start + _MOST_KEYS] for start in range(0, len(names), _MOST_KEYS))

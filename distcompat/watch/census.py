@@ -1,0 +1,84 @@
+"""The snapshots of one round, arranged for the judge."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from distcompat.watch import wire
+from distcompat.watch.findings import Finding, FindingId, hosts_of, sides
+from distcompat.watch.snapshot import Details, Place, Silence, Snapshot, Track
+
+SOON = 6.0
+"""Seconds of waiting after which a hang that nothing can end is reported."""
+
+
+@dataclass
+class Census:
+    size: int
+    snapshots: Mapping[int, Snapshot]
+    silent: Mapping[int, Silence] = field(default_factory=dict)
+    """A rank that is in neither was not asked."""
+    delays: Mapping[int, float] = field(default_factory=dict)
+    """By rank: its snapshot was taken no later than this many seconds into the round."""
+    stall: float = 60.0
+    known_hangs: tuple[str, ...] = ()
+    """The catalogue's, for this job's backends and versions."""
+
+    def __post_init__(self) -> None:
+        self._details: dict[int, Details] = {}
+
+    @functools.cached_property
+    def tracks(self) -> dict[str, dict[int, Track]]:
+        """By name, and then by rank."""
+        found: dict[str, dict[int, Track]] = {}
+        for rank in sorted(self.snapshots):
+            for name, track in self.snapshots[rank].tracks.items():
+                found.setdefault(name, {})[rank] = track
+        return found
+
+    @functools.cached_property
+    def hosts(self) -> dict[int, str]:
+        earlier = {rank: one.last for rank, one in self.silent.items() if one.last}
+        return {rank: one.process.host for rank, one in {**earlier, **self.snapshots}.items()}
+
+    def any_of(self, name: str) -> Track:
+        return next(iter(self.tracks[name].values()))
+
+    def members(self, name: str) -> list[int]:
+        return list(self.any_of(name).ranks(self.size))
+
+    def details(self, rank: int) -> Details:
+        if rank not in self._details:
+            try:
+                self._details[rank] = wire.unpack(Details, self.snapshots[rank].details)
+            except wire.UnreadableError:
+                self._details[rank] = Details()
+        return self._details[rank]
+
+    def may_wait_on(self, rank: int, track: Track) -> bool:
+        """Whether the place at which this rank stands could be a wait for this track's calls."""
+        snapshot = self.snapshots[rank]
+        if snapshot.has_failed or snapshot.place in (Place.CALL, Place.WAIT):
+            return True
+        if snapshot.place is Place.BACKWARD and track.ddp:
+            return True
+        return track.is_queued and snapshot.place is not Place.NOWHERE
+
+    def has_waited(self, rank: int, seconds: float) -> bool:
+        """A rank whose call has timed out has waited as long as it ever will."""
+        snapshot = self.snapshots[rank]
+        return snapshot.has_failed or snapshot.waited >= min(seconds, self.stall)
+
+    def finding(
+        self,
+        finding_id: FindingId,
+        key: str,
+        ranks: list[int],
+        summary: str,
+        states: Mapping[int, str],
+        *more: str,
+        is_proved: bool = False,
+    ) -> Finding:
+        lines = [summary, *sides(states, self.hosts), *more]
+        hosts = hosts_of(ranks, self.hosts)
+        return Finding(finding_id, f"{finding_id}/{key}", sorted(ranks), hosts, lines, is_proved)

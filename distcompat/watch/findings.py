@@ -1,0 +1,91 @@
+"""What the watch has found, and how it reads."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from distcompat.errors import name_ranks
+from distcompat.plan.cells import Name
+from distcompat.watch.snapshot import Call
+
+_MOST_SIDES, _MOST_HOSTS, _LONGEST_LINE, _WIDEST_LABEL = 8, 3, 600, 32
+
+
+class FindingId(Name):
+    CALLS_DIFFER = "calls-differ"
+    DEADLOCK = "deadlock"
+    ENDED_RANK = "ended-rank"
+    LATE_RANK = "late-rank"
+    SILENT_RANK = "silent-rank"
+    BACKEND_STUCK = "backend-stuck"
+    STALLED_RANK = "stalled-rank"
+    """All that a rank can say by itself, with no store."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: FindingId
+    key: str
+    """Findings with one key are about the same trouble, and only the first is reported."""
+    ranks: list[int]
+    """Those at fault."""
+    hosts: list[str]
+    lines: list[str]
+    """A summary, then each side's state, then what to do."""
+    is_proved: bool = False
+    """The job cannot go on, or only to a wrong result."""
+    awaited: dict[str, int] = field(default_factory=dict)
+    """For a late rank: the track on which it is awaited, and how many calls it had made there."""
+
+    def __str__(self) -> str:
+        return f"{self.id}: " + "\n  ".join(line[:_LONGEST_LINE] for line in self.lines)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "id": str(self.id),
+            "ranks": self.ranks,
+            "hosts": self.hosts,
+            "is_proved": self.is_proved,
+            "text": str(self),
+        }
+
+
+@dataclass
+class Results:
+    """What the watch has found in this process, over all its inits."""
+
+    findings: list[Finding] = field(default_factory=list)
+    hosts: dict[int, str] = field(default_factory=dict)
+    limit: str = ""
+    """Why it cannot ask the other ranks, if so."""
+    on_finding: Callable[[], None] = lambda: None
+
+
+def call_at(call: Call) -> str:
+    return f"{call.text}, at {call.site}" if call.site else call.text
+
+
+def hosts_of(ranks: Iterable[int], hosts: Mapping[int, str]) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(hosts.get, sorted(ranks)))))
+
+
+def sides(states: Mapping[int, str], hosts: Mapping[int, str]) -> Iterator[str]:
+    """Yield one line for all the ranks that are in the same state, in the order given."""
+    by_state: dict[str, list[int]] = {}
+    for rank, state in states.items():
+        by_state.setdefault(state, []).append(rank)
+    alike = list(by_state.items())
+    labels = {state: f"{_named(ranks, hosts)}:" for state, ranks in alike[:_MOST_SIDES]}
+    width = min(max(map(len, labels.values()), default=0), _WIDEST_LABEL)
+    for state, label in labels.items():
+        yield f"{label:{width}} {state}"
+    if rest := [rank for _, ranks in alike[_MOST_SIDES:] for rank in ranks]:
+        yield f"{_named(rest, hosts)}: in {len(alike) - _MOST_SIDES} other states"
+
+
+def _named(ranks: list[int], hosts: Mapping[int, str]) -> str:
+    names = hosts_of(ranks, hosts)
+    shown = ", ".join(names[:_MOST_HOSTS])
+    if len(names) > _MOST_HOSTS:
+        shown += f" and {len(names) - _MOST_HOSTS} more"
+    return f"{name_ranks(ranks)} ({shown})" if shown else name_ranks(ranks)

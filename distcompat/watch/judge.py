@@ -1,0 +1,22 @@
+"""From the ranks' snapshots to findings. Pure, so that a job of any size is a table in a test."""
+
+from collections.abc import Collection
+
+from distcompat.watch.census import SOON, Census
+from distcompat.watch.differences import differences
+from distcompat.watch.findings import Finding
+from distcompat.watch.hangs import Hang
+
+
+def judge(census: Census, reported: Collection[str] = ()) -> list[Finding]:
+    """Return the findings whose keys are not among those ``reported``."""
+    found = list(differences(census, reported))
+    if any(one.ended or census.has_waited(rank, SOON) for rank, one in census.snapshots.items()):
+        hang = Hang(census)
+        # Calls that differ explain all else but a rank that is away.
+        if found:
+            cause = hang.late()
+        else:
+            cause = hang.ended() or hang.late() or hang.silent() or hang.cycle() or hang.stuck()
+        found += filter(None, [cause])
+    return [finding for finding in found if finding.key not in reported]

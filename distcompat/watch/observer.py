@@ -1,0 +1,151 @@
+"""Keeping this rank's history up to date, and telling what the rank is doing now."""
+
+import re
+import sys
+import threading
+import time
+import traceback
+from dataclasses import replace
+from types import FrameType
+
+from distcompat.environment.secrets import clean
+from distcompat.watch import processes, sites, stacks, wire
+from distcompat.watch.history import History, Record
+from distcompat.watch.recorder import Recorder
+from distcompat.watch.snapshot import Place, Snapshot, Step
+from distcompat.watch.stacks import Standing, Threads
+
+_LONGEST_TICK = 1.0
+"""A job that was suspended, or a thread that got no turn, has not been waiting meanwhile."""
+_UNDER_WAY = 1.0
+"""Seconds after which a call that has not returned counts as made."""
+_LONGEST_ERROR = 300
+_SYMPTOM = re.compile(r"(?i)connection (closed|reset)|read error|broken pipe|timed? ?out")
+
+
+class Observer:
+    """Several threads use it, but none of the job's calls does."""
+
+    def __init__(self, recorder: Recorder, rank: int) -> None:
+        self._recorder = recorder
+        self._history = History(rank)
+        self._lock = threading.RLock()
+        self._early: list[Record] = []
+        self._progress, self._looked = (0, 0), time.monotonic()
+        self._standing = Standing()
+        self.process = processes.own_process()
+        self.waited = 0.0
+        self.has_failed = False
+        self.ended = ""
+        self._error = ""
+        self.replays = False
+        """Whether this process has captured a graph."""
+
+    @property
+    def progress(self) -> object:
+        """Changes whenever this rank makes a call."""
+        return self._progress
+
+    @property
+    def may_be_waiting(self) -> bool:
+        place = self._standing.place
+        if place in (Place.CALL, Place.WAIT, Place.BACKWARD):
+            return True
+        with self._lock:
+            logs = self._history.logs.values()
+            return place is not Place.NOWHERE and any(log.is_queued for log in logs)
+
+    def look(self) -> None:
+        with self._lock:
+            now, earlier, progress = time.monotonic(), self._standing, self._progress
+            elapsed, self._looked = min(now - self._looked, _LONGEST_TICK), now
+            self._take_records()
+            if self._progress != progress:
+                return
+            has_run, threads = stacks.has_main_thread_run(), Threads()
+            found = threads.standing(self._history.thread, self._recorder.threads_in_calls)
+            if found.place is Place.WAIT and not self._history.has_async_calls():
+                found = found._replace(place=Place.OTHER)  # It waits for something else.
+            is_main = found.thread == threading.main_thread().ident
+            has_moved = found != earlier or (found.spot is not None and is_main and has_run)
+            self._standing = found
+            self.waited = 0.0 if has_moved or not found.place.value else self.waited + elapsed
+            if not self.ended:
+                self._note_error(threads.error(found.thread))
+                # The interpreter may be waiting for the script's threads, so no exit handler runs.
+                if not threading.main_thread().is_alive() and hasattr(sys, "last_value"):
+                    self.end("has raised", sys.last_value)
+
+    def _take_records(self) -> None:
+        recorder, now = self._recorder, time.monotonic()
+        made = [recorder.made.popleft() for _ in range(len(recorder.made))]
+        if self._early:
+            made = [one for one in made if not any(one is early for early in self._early)]
+        if len(made) == recorder.made.maxlen:
+            raise OverflowError("its thread has fallen too far behind the job's calls")
+        for record in list(recorder.inside.values()):
+            if now - record[2] > _UNDER_WAY and not any(record is one for one in self._early):
+                self._early = [*self._early[-63:], record]
+                made.append(record)
+        self._history.add(made)
+        progress = self._history.serial, self._history.backend_calls()
+        if progress != self._progress:
+            self._progress, self._standing, self.waited = progress, Standing(), 0.0
+            if not self.ended:
+                self._note_error(None)
+
+    def end(self, how: str, error: BaseException | None) -> None:
+        with self._lock:
+            if not self.ended:
+                self._take_records()
+                self._note_error(error)
+                self.ended = how
+
+    def _note_error(self, error: BaseException | None) -> None:
+        if isinstance(error, SystemExit):  # As torch.multiprocessing.spawn ends a rank.
+            error = error.__context__ or (error if error.code else None)
+        self._error, self.has_failed = "", False
+        if error is not None:
+            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+            lines = list(traceback.walk_tb(error.__traceback__))
+            text = "".join(traceback.format_exception_only(error)[-1:]).strip()
+            text = clean(text[: 8 * _LONGEST_ERROR].partition("\n")[0])[:_LONGEST_ERROR]
+            own = [one for one in lines if sites.owner_of(one[0]) == sites.USER]
+            self._error = f"{text} (at {sites.line_of(*own[-1])})" if own else text
+            is_torchs = bool(frames) and sites.owner_of(frames[-1]) == sites.TORCH
+            is_torchs = is_torchs and sites.package_of(frames[-1]) in ("torch", "distcompat")
+            is_in_a_call = "gloo" in text.lower() or (is_torchs and _is_in_c10d(frames))
+            self.has_failed = is_in_a_call and _SYMPTOM.search(text) is not None
+
+    def snapshot(self) -> Snapshot:
+        with self._lock:
+            self._take_records()
+            threads, history = Threads(), self._history
+            thread = self._standing.thread
+            thread = (
+                thread or threads.standing(history.thread, self._recorder.threads_in_calls).thread
+            )
+            tracks, details = history.tell(self.replays, threads.stack(thread))
+            snapshot = Snapshot(
+                self.process,
+                tracks=tracks,
+                latest=details.steps[-1] if details.steps else Step(),
+                ended=self.ended,
+                error=self._error,
+                has_failed=self.has_failed,
+                has_more_tracks=history.has_forgotten,
+                details=wire.pack(details),
+            )
+            if self.ended:
+                return snapshot
+            return replace(
+                snapshot,
+                site=threads.site(thread),
+                place=self._standing.place,
+                waited=round(self.waited, 2),
+                has_other_threads=threads.could_others_call(thread, history.callers),
+            )
+
+
+def _is_in_c10d(frames: list[FrameType]) -> bool:
+    return any(frame.f_code.co_filename.endswith(stacks.C10D) for frame in frames)

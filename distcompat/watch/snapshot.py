@@ -1,0 +1,241 @@
+"""What one rank tells the others about itself. Plain data."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from distcompat.plan.cells import Name
+
+ANY_PEER = -1
+"""The peer of a recv from any source."""
+DDP, FROM_ANY = "ddp", "recv from any"
+"""Signatures."""
+
+
+class Place(Name):
+    """Where a rank's thread is standing still."""
+
+    NOWHERE = ""
+    """It is running, asleep, or waiting for something that is no collective."""
+    CALL = "call"
+    """Inside its latest call."""
+    WAIT = "wait"
+    """In the ``wait`` of some async call."""
+    BACKWARD = "backward"
+    DEVICE = "device"
+    """In something like ``.item()``, which waits for the accelerator."""
+    OTHER = "other"
+    """In some other C function. With a full queue, any kernel launch waits for the accelerator."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A kind of call, made from one line."""
+
+    signature: str = ""
+    """What must be equal on all members. Empty if the call's arguments could not be read."""
+    text: str = ""
+    site: str = ""
+    """Such as ``train.py:88 in step``."""
+    is_sync: bool = False
+
+
+@dataclass(frozen=True)
+class Channel:
+    """The sends to one peer, or the recvs from it."""
+
+    count: int = 0
+    latest: Call = Call()
+    tag: int = 0
+
+
+@dataclass(frozen=True)
+class Track:
+    """The calls that a rank has made on one backend of one group. Its creation is call 0."""
+
+    label: str
+    members: list[list[int]]
+    """The global ranks, as the arguments of ranges."""
+    count: int
+    """Of its collectives."""
+    digest: int = 0
+    """Of all their signatures."""
+    stride: int = 1
+    digests: str = ""
+    """The digest as it was at the last few multiples of ``stride``, in 8 hex digits each."""
+    latest: Call = Call()
+    at: int = 0
+    """The backend's own count of calls as the latest began. It also counts those from C++."""
+    since: int = 0
+    """How far that count has moved since."""
+    ddp: str = ""
+    """The site of DDP's latest forward pass, if DDP calls the backend from C++."""
+    is_counted: bool = False
+    """Whether the backend has a count. If not, DDP's forward passes stand in for it."""
+    is_queued: bool = False
+    """Its calls go to a stream, so the host runs ahead of them."""
+    is_replayed: bool = False
+    """A captured graph may make calls that nothing counts."""
+    is_destroyed: bool = False
+    sent: dict[int, Channel] = field(default_factory=dict)
+    received: dict[int, Channel] = field(default_factory=dict)
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        return self.count, self.since
+
+    @property
+    def is_in_ddp(self) -> bool:
+        """Whether DDP's C++ has made a call since the latest that was seen."""
+        return bool(self.ddp) and self.since > self.is_counted
+
+    @property
+    def ddp_call(self) -> Call:
+        return Call(DDP, "DDP's all_reduce of gradients", self.ddp, is_sync=True)
+
+    def ranks(self, size: int) -> Iterator[int]:
+        """Yield the members, of a job of ``size`` ranks."""
+        for run in self.members:
+            if len(run) == 3 and run[0] >= 0 and run[2] > 0:
+                yield from range(run[0], min(run[1], size), run[2])
+
+    def digest_at(self, count: int) -> str:
+        """Return the digest of the first ``count`` calls, or "" if that is not among those sent."""
+        if count == self.count:
+            return f"{self.digest:08x}"
+        if self.stride < 1 or count % self.stride or count > self.count:
+            return ""
+        end = len(self.digests) - 8 * (self.count // self.stride - count // self.stride)
+        return self.digests[end - 8 : end] if end >= 8 else ""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call, by its place in a track."""
+
+    track: str = ""
+    index: int = 0
+    """Among the track's collectives, or among the messages from ``source`` to ``target``."""
+    call: Call = Call()
+    source: int = 0
+    target: int = 0
+    """Equal to ``source`` for a collective."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """The latest collectives of a track."""
+
+    first: int
+    calls: list[int]
+    """As indices into ``Details.calls``."""
+    ats: list[int]
+
+
+@dataclass(frozen=True)
+class Details:
+    """What is read only once something is wrong."""
+
+    calls: list[Call] = field(default_factory=list)
+    windows: dict[str, Window] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+    """The latest calls on all tracks, in the order in which they were made."""
+    stack: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Process:
+    host: str = ""
+    machine: str = ""
+    """Equal for two ranks that can see each other in /proc."""
+    pid: int = 0
+    started: int = 0
+
+
+@dataclass(frozen=True)
+class Creation:
+    """A ``new_group`` that has this rank among its members."""
+
+    track: str
+    call: Call
+    shares_keys: bool = False
+    """Two groups of this name are sure to mix up their members, as on gloo."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    process: Process = Process()
+    token: str = ""
+    """Equal on the ranks of one ``init_process_group``. Empty until that has returned."""
+    tracks: dict[str, Track] = field(default_factory=dict)
+    latest: Step = Step()
+    site: str = ""
+    """Where its thread is now."""
+    place: Place = Place.NOWHERE
+    waited: float = 0.0
+    """Seconds at that place."""
+    ended: str = ""
+    """Such as "has exited"."""
+    error: str = ""
+    """The exception that it is handling, or has ended with."""
+    has_failed: bool = False
+    """That exception is a timeout or a lost connection, and so only a symptom."""
+    has_other_threads: bool = False
+    """Another thread could make a call."""
+    has_more_tracks: bool = False
+    """Those that were used longest ago are left out."""
+    created: dict[str, Creation] = field(default_factory=dict)
+    """By torch's name for the group."""
+    neighbours: dict[int, str] = field(default_factory=dict)
+    """What /proc says of a few other ranks on its host."""
+    details: str = ""
+    """`Details`, packed."""
+
+    @property
+    def has_timed_out(self) -> bool:
+        return self.has_failed and "time" in self.error.lower()
+
+    def awaited_call(self) -> Step | None:
+        """Return the call that its thread appears to be waiting for, going by this rank alone."""
+        if self.place is Place.BACKWARD:
+            for name, track in self.tracks.items():
+                if track.is_in_ddp:
+                    return Step(name, track.count, track.ddp_call)
+        own = self.tracks.get(self.latest.track)
+        if own is None:
+            return None
+        if self.has_failed or self.place in (Place.CALL, Place.WAIT):
+            return self.latest
+        if not own.is_queued or self.place not in (Place.DEVICE, Place.BACKWARD):
+            return None
+        if own.is_in_ddp:
+            return Step(self.latest.track, own.count, own.ddp_call)
+        return self.latest if self.latest.index else None
+
+    def calls_made(self, name: str) -> int:
+        """Return a number that grows with any call on a track."""
+        track = self.tracks.get(name)
+        if track is None:
+            return 0
+        channels = [*track.sent.values(), *track.received.values()]
+        return track.count + track.at + track.since + sum(channel.count for channel in channels)
+
+
+@dataclass(frozen=True)
+class Silence:
+    """A rank that has not answered."""
+
+    last: Snapshot | None = None
+    state: str = ""
+    """What is known of its process, such as "is stopped"."""
+
+
+def as_runs(ranks: Iterable[int]) -> list[list[int]]:
+    """Return sorted ranks as the arguments of ranges. A mesh's groups need only one."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        run = runs[-1] if runs else None
+        if run and (run[1] == run[0] + 1 or rank == run[1] - 1 + run[2]):
+            run[1:] = rank + 1, rank - run[1] + 1
+        else:
+            runs.append([rank, rank + 1, 1])
+    return runs

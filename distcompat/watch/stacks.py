@@ -1,0 +1,162 @@
+"""Looking at this process's other threads: where they are, and whether they stand still."""
+
+import ctypes
+import dis
+import functools
+import gc
+import sys
+import threading
+from collections.abc import Collection
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from distcompat.watch import sites
+from distcompat.watch.snapshot import Place
+
+THREAD_PREFIX = "distcompat"
+C10D = "distributed_c10d.py"
+
+_WAITS = {"wait", "wait_tensor", "_rebuild_buckets", "wait_all"}
+_POLLS = "is_completed"
+_BACKWARD = {"run_backward"}
+_SYNCS = {"synchronize", "item", "cpu", "tolist", "numpy", "float", "int", "nonzero", "equal"}
+_SLEEPS = {"sleep", "input"}
+_DEEPEST = 40
+
+
+class Standing(NamedTuple):
+    place: Place = Place.NOWHERE
+    spot: object = None
+    """Equal from one look to the next if the thread may not have moved. None if it may move."""
+    thread: int = 0
+
+
+class Threads:
+    """One look at them all. Drop it soon: it keeps their frames' tensors alive."""
+
+    def __init__(self) -> None:
+        # Up to Python 3.11.7, a collection that starts inside these calls can deadlock.
+        collects = gc.isenabled() and sys.version_info < (3, 12)
+        if collects:
+            gc.disable()
+        try:
+            self._frames = sys._current_frames()
+            self._errors: dict[int, Any] = sys._current_exceptions()
+        finally:
+            if collects:
+                gc.enable()
+        self._frames.pop(threading.get_ident(), None)
+        self._main = threading.main_thread().ident or 0
+
+    def standing(self, caller: int, inside: Collection[int]) -> Standing:
+        """Return where the thread that made the latest call waits, or else the main thread.
+
+        ``inside``: the threads that are inside a call.
+        """
+        for thread in (caller, self._main):
+            frame = self._frames.get(thread)
+            if frame is not None:
+                found = Standing(Place.CALL) if thread in inside else _standing(frame)
+                if found.place is not Place.NOWHERE:
+                    return found._replace(thread=thread)
+        is_the_users = sites.callers(self._frames.get(caller))
+        return Standing(thread=caller if is_the_users else self._main)
+
+    def site(self, thread: int) -> str:
+        return sites.site_of(self._frames.get(thread)) or sites.site_of(
+            self._frames.get(self._main)
+        )
+
+    def stack(self, thread: int) -> list[str]:
+        """Return a thread's lines, the innermost last, with no source and no values."""
+        frames = list(sites.frames_from(self._frames.get(thread)))
+        outside = [i for i, frame in enumerate(frames) if sites.owner_of(frame) != sites.TORCH]
+        kept = frames[: outside[-1] + 1] if outside else frames
+        # Of torch's own frames, only the innermost few tell anything.
+        shown = [frame for i, frame in enumerate(kept) if i < 4 or i in outside]
+        return [sites.line_of(frame) for frame in reversed(shown[:_DEEPEST])]
+
+    def error(self, thread: int) -> BaseException | None:
+        """Return the exception that a thread is handling."""
+        found = self._errors.get(thread)
+        error: BaseException | None = found[1] if isinstance(found, tuple) else found
+        return error
+
+    def could_others_call(self, thread: int, callers: Collection[int]) -> bool:
+        """Whether another thread has made calls, runs the user's code, or is a timer."""
+        known = {one.ident: one for one in threading.enumerate()}
+        for other, frame in self._frames.items():
+            name = known[other].name if other in known else ""
+            if other != thread and not name.startswith(THREAD_PREFIX):
+                is_the_users = sites.USER in map(sites.owner_of, sites.frames_from(frame))
+                if (
+                    is_the_users
+                    or other in callers
+                    or isinstance(known.get(other), threading.Timer)
+                ):
+                    return True
+        return False
+
+
+def _standing(innermost: FrameType) -> Standing:
+    frames = []
+    for frame in sites.frames_from(innermost):
+        frames.append(frame)
+        if sites.owner_of(frame) != sites.TORCH:
+            break
+    is_in_c10d = any(frame.f_code.co_filename.endswith(C10D) for frame in frames)
+    if _POLLS in frames[-1].f_code.co_names and "sleep" in _names(frames[-1]):
+        return Standing(Place.WAIT)
+    if sites.is_standard(innermost):  # Such as a queue's get. Only ours is a wait for a call.
+        outer = next((frame for frame in frames if not sites.is_standard(frame)), innermost)
+        if sites.package_of(outer) != "distcompat":
+            return Standing()
+        return Standing(Place.CALL if is_in_c10d else Place.WAIT)
+    # An op's own frames, such as those of torch.ops, do not name it. Its caller's line does.
+    names = {name for frame in frames[:4] for name in _names(frame)}
+    place = Place.OTHER
+    if _names(innermost) & _BACKWARD:
+        place = Place.BACKWARD
+    elif _names(innermost) & _SLEEPS:
+        place = Place.NOWHERE
+    elif names & _WAITS:
+        place = Place.CALL if is_in_c10d else Place.WAIT
+    elif names & _SYNCS:
+        place = Place.DEVICE
+    return Standing(place, (id(innermost.f_code), innermost.f_lasti, id(frames[-1].f_code)))
+
+
+def _names(frame: FrameType) -> frozenset[str]:
+    return _names_on(frame.f_code, frame.f_lineno)
+
+
+@functools.lru_cache(maxsize=64)
+def _names_on(code: CodeType, line: int) -> frozenset[str]:
+    """Return the functions and attributes that a line's bytecode names. Its file is not read."""
+    spans = [range(start, end) for start, end, number in code.co_lines() if number == line]
+    return frozenset(
+        instruction.argval
+        for instruction in dis.get_instructions(code)
+        if instruction.opcode in dis.hasname and any(instruction.offset in span for span in spans)
+    )
+
+
+_unanswered: set[int] = set()
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_unanswered))  # It must outlive any pending call.
+
+
+def has_main_thread_run() -> bool:
+    """Whether the main thread has run any Python since this was last asked.
+
+    A loop that spends its time in ``.item()`` looks the same at every glance as a hang does. But
+    the interpreter runs a pending call only between two of the main thread's instructions. This one
+    empties a set, and runs no Python.
+    """
+    if _unanswered:
+        return False
+    _unanswered.add(0)
+    if ctypes.pythonapi.Py_AddPendingCall(
+        ctypes.pythonapi.PySet_Clear, ctypes.py_object(_unanswered)
+    ):
+        _unanswered.clear()  # The interpreter's queue is full.
+    return True
