@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from distcompat.errors import (
         DistCompatError,
         GroupsError,
+        MismatchError,
         MissingRanksError,
         SettingsError,
         UnsupportedError,
@@ -28,6 +29,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DistCompatError",
     "GroupsError",
+    "MismatchError",
     "MissingRanksError",
     "SettingsError",
     "UnsupportedError",

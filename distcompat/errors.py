@@ -36,6 +36,13 @@ class WrongResultError(DistCompatError):
         self.ranks = tuple(ranks)
 
 
+class MismatchError(WrongResultError):
+    """The ranks have made different calls, or their replicas of a parameter differ.
+
+    ``check()`` raises this on every rank. ``ranks`` holds those in the minority.
+    """
+
+
 class GroupsError(DistCompatError, ValueError):
     """An XLA call's groups or pairs overlap, or name a replica that does not exist."""
 

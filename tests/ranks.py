@@ -48,8 +48,11 @@ def needs_torch(*release):
     return pytest.mark.skipif(release > TORCH, reason=f"needs torch {release[0]}.{release[1]}")
 
 
-def run(function, size, *args, deadline=90, env=None, lost=()):
-    """What ``function(rank, *args)`` returns on each rank. Ranks in ``lost`` need not return."""
+def run(function, size, *args, deadline=90, env=None, lost=(), until=None):
+    """What ``function(rank, *args)`` returns on each rank. Ranks in ``lost`` need not return.
+
+    With ``until``, the ranks are ended as soon as that returns true, and none need return.
+    """
     # As under torchrun, the launcher hosts the store.
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     variables = {
@@ -72,9 +75,10 @@ def run(function, size, *args, deadline=90, env=None, lost=()):
             theirs.close()
         waiting = {pipes[rank][0]: rank for rank in range(size) if rank not in lost}
         end = time.monotonic() + deadline
-        while waiting:
-            ready = wait(list(waiting), max(0, end - time.monotonic()))
-            assert ready, f"ranks {sorted(waiting.values())} did not finish in {deadline} s"
+        while not until() if until else waiting:
+            left = end - time.monotonic()
+            assert left > 0, f"ranks {sorted(waiting.values())} did not finish in {deadline} s"
+            ready = wait(list(waiting), 0.05 if until else left)
             for pipe in ready:
                 rank = waiting.pop(pipe)
                 try:

@@ -1,4 +1,4 @@
-"""``check()``: settling the checks that ``DISTCOMPAT_VERIFY`` has pending."""
+"""``check()``: settling all that the watch and ``DISTCOMPAT_VERIFY`` have pending."""
 
 from typing import TYPE_CHECKING
 
@@ -9,10 +9,11 @@ if TYPE_CHECKING:
 
 
 def check(group: "dist.ProcessGroup | None" = None) -> None:
-    """Raise `WrongResultError` now if a checked call has gone wrong, as before a checkpoint.
+    """Raise now if the job has gone wrong, as before a checkpoint.
 
-    Call it on all ranks; or with a group, on all its members. It waits for the checked calls that
-    are still in flight. Where nothing is being verified, it does nothing.
+    That is `MismatchError` if the ranks' calls or replicas differ, and `WrongResultError` if a
+    verified call has given a wrong result. Call it on all ranks; or with a group, on all its
+    members. It waits for them, and for the device.
     """
     if installation := install.current():
         installation.check(group)

@@ -4,7 +4,7 @@ import json
 import platform
 import textwrap
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch.distributed as dist
@@ -19,7 +19,7 @@ from distcompat.errors import counted
 from distcompat.groups.registry import Registry
 from distcompat.groups.repairs import RepairCount, repairs_of
 from distcompat.groups.state import GroupState
-from distcompat.watch.findings import Finding
+from distcompat.watch.findings import Finding, Share
 
 _MOST_REPAIRS, _MOST_WARNINGS = 8, 3
 
@@ -56,6 +56,8 @@ class JobReport:
     """Whether its text has every verdict and patch too."""
     findings: tuple[Finding, ...] = ()
     """What the watch has found, on any rank."""
+    waiting: tuple[Share, ...] = ()
+    """The few ranks that have lately kept the others waiting longest."""
     watch_limit: str = ""
     """Why the watch cannot compare the ranks, if so."""
 
@@ -71,6 +73,7 @@ class JobReport:
             "repairs": [{**r._asdict(), "fallbacks": list(r.fallbacks)} for r in self.repairs],
             "verified": dict(self.verified),
             "findings": [finding.to_dict() for finding in self.findings],
+            "waiting": list(map(asdict, self.waiting)),
             "watch_limit": self.watch_limit,
             "warnings": list(self.warnings),
             "out_of_reach": list(OUT_OF_REACH),
@@ -100,6 +103,8 @@ class JobReport:
             if counts := [f"{name}: {n:,}" for name, n in self.fallback_counts.items()]:
                 yield wrapped(f"By fallback: {', '.join(counts)}")
             yield f"\n{self._verification()}"
+            if shares := [f"rank {s.rank} {s.share:.0%} ({s.seconds:.2f} s)" for s in self.waiting]:
+                yield f"Waited for lately: {', '.join(shares)}."
         if self.warnings:
             yield "\nWarnings"
             yield from self._first(list(map(wrapped, self.warnings)), _MOST_WARNINGS)
@@ -188,6 +193,7 @@ def report(full: bool = False) -> JobReport:
         verified=_verified(registry, states),
         is_full=full,
         findings=tuple(installation.watched.findings),
+        waiting=tuple(installation.watched.shares),
         watch_limit=installation.watched.limit,
     )
 

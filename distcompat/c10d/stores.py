@@ -25,7 +25,12 @@ class Connection:
     store: Any
     check: Callable[[], None]
     """Raises `StoreGoneError` where a call would fail, which torch would log at length."""
-    close: Callable[[], object] = lambda: None
+    sentinel: socket.socket | None = None
+
+    def close(self) -> None:
+        self.store = None
+        if self.sentinel:
+            self.sentinel.close()
 
 
 @dataclass(frozen=True)
@@ -84,7 +89,7 @@ def _to_server(host: str, port: int, may_end_first: bool) -> Connection:
         raise StoreGoneError("the store has closed")
 
     try:
-        return Connection(_client(host, port), check, sentinel.close)
+        return Connection(_client(host, port), check, sentinel)
     except BaseException:
         sentinel.close()
         raise

@@ -37,3 +37,28 @@ def to_host(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     copied.record(module.current_stream(device))
     copied.synchronize()
     return copies
+
+
+class HostCopy:
+    """A small tensor on its way to the host, for which nothing waits."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._device, self._event = tensor.device, None
+        stream = devices.current_stream(tensor.device)
+        if stream is None:
+            self._copy = tensor.cpu()
+            return
+        pins = tensor.device.type in _PINS_MEMORY
+        self._copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pins)
+        self._copy.copy_(tensor, non_blocking=True)
+        self._event = stream.record_event()
+
+    def result(self, waits: bool = False) -> Tensor | None:
+        """Return None if it has yet to arrive, or if that may not be asked now."""
+        if self._event is None:
+            return self._copy
+        if devices.is_capturing(self._device.type):
+            return None
+        if waits:
+            self._event.synchronize()
+        return self._copy if waits or self._event.query() else None

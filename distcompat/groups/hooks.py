@@ -135,6 +135,8 @@ class Installation:
 
     def check(self, group: Group | None) -> None:
         if "groups" in vars(self) and self.groups:
+            if self._watching:  # First, since calls that differ could hang the verifiers.
+                self._watching.check(group)
             self.groups.check(group)
 
     def warn(

@@ -17,6 +17,7 @@ from distcompat.faults.traits import traits_of
 from distcompat.groups import exiting
 from distcompat.groups.report_file import ReportFile
 from distcompat.groups.services import Services
+from distcompat.integrations import optimizers
 from distcompat.intercept.creation import Request
 from distcompat.intercept.ledger import Patch
 from distcompat.probe.result import situations
@@ -26,6 +27,7 @@ from distcompat.watch.tracks import is_watchable, is_watchable_backend
 from distcompat.watch.watch import Watch
 
 _REASON = "to watch that the ranks stay in step"
+_PATIENCE = 60.0
 
 
 class Watching:
@@ -59,6 +61,8 @@ class Watching:
         if request.rank is not None and process_groups.is_named_by_torch(name):
             with self._harmlessly():
                 self._begin(request, request.rank, name)
+        elif self._watch and not name.startswith("distcompat"):
+            self._watch.observer.has_other_groups |= request.rank is not None
         try:
             with self._services.registry.recorder.making_a_group():
                 yield
@@ -120,7 +124,7 @@ class Watching:
                 has_store = process_groups.read_info(group).has_store
                 store = process_groups.store(group) if has_store else None
                 self._start(group.rank(), group.size(), store)
-            if self._watch:
+            if self._watch and self._watch.is_on:
                 if is_watchable(group):
                     self._patch(group, self._watch)
                 self._watch.tracks.bind(group)
@@ -135,6 +139,7 @@ class Watching:
                 self._watch.observer.replays = True
             original(*args, **kwargs)
 
+        optimizers.before_each_step(services.ledger, _REASON, self._before_step)
         services.methods.record_monitored_barrier(type(group), _REASON)
         for device, backend in process_groups.backends(group).items():
             services.patch_all(group, device, _REASON)
@@ -142,6 +147,31 @@ class Watching:
                 services.ledger.wrap(graph, "capture_begin", _REASON, capture_begin)
             if traits_of(backend).aborts_on_a_longer_message and last_words.dump_on_abort():
                 services.ledger.record("faulthandler", Patch("faulthandler", _REASON, _no_dump))
+
+    def _before_step(self, optimizer: Any) -> None:
+        watch = self._watch
+        try:
+            if watch and watch.is_on and watch.size > 1:
+                watch.observer.replicas.before_step(optimizer)
+        except Exception as error:
+            if watch:
+                watch.give_up(error)
+
+    def check(self, group: Group | None) -> None:
+        """Raise `MismatchError` on every member if their calls or their replicas differ."""
+        watch, group = self._watch, process_groups.default_group() if group is None else group
+        log = watch.tracks.log_for(id(group), None) if watch and watch.is_on else None
+        if watch is None or log is None:
+            return
+        settings = self._services.settings()
+        # A member that has not come may be waiting for this one in a call, which must not time out.
+        patience = settings.timeout or min(_PATIENCE, process_groups.timeout_of(group) / 2)
+        if not watch.check(log, patience):
+            self._services.warn(
+                f"Not every rank came to distcompat.check() within {patience:g} s, so the ranks "
+                "were not compared. Call it on all ranks. DISTCOMPAT_TIMEOUT allows more time.",
+                True,
+            )
 
     def _learn_of_world(self, watch: Watch) -> None:
         world = self._services.job.world

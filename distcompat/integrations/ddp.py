@@ -142,6 +142,7 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
         finally:
             model.process_group = group
         remember(model.reducer, relay, parameters)
+        registry.recorder.models.add(model)
         return result
 
     def remember(reducer: Any, relay: Group, parameters: Sequence[Tensor]) -> None:
@@ -163,6 +164,7 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
         if (group := relays.get(reducer)) is not None and (state := registry.bound(group)):
             state.follow_steps()
             note_forward(group, devices.get(reducer))
+        registry.recorder.models.note_forward(reducer)
         original(reducer, *args)
 
     def relay_of(model: Any) -> Group:

@@ -5,15 +5,17 @@ there: a post names the round that it answers, and a snapshot names its init.
 """
 
 import time
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from distcompat.c10d.stores import Connection, StoreGoneError
 from distcompat.errors import summarize
 from distcompat.watch import wire
-from distcompat.watch.findings import Finding
+from distcompat.watch.findings import Finding, Share
 from distcompat.watch.snapshot import Snapshot
+
+T = TypeVar("T")
 
 HELLO, DONE = "hello", "done"
 """In place of a round's name: a post that nobody asked for, and a rank's last."""
@@ -21,6 +23,15 @@ HELLO, DONE = "hello", "done"
 _ABSENT = b"?"
 _MOST_KEYS = 1024  # In one call. TCPStore's time for a call grows with the square of their number.
 _MOST_FINDINGS = 32
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """On the latest ``check()`` of a group."""
+
+    number: int = 0
+    keys: list[str] = field(default_factory=list)
+    """Of the findings that it raises."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,9 @@ class Notice:
     """The token of an init whose rank 0 is about to take the store away."""
     findings: str = ""
     """Changes whenever they do."""
+    shares: list[Share] = field(default_factory=list)
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    """By token and track."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +59,14 @@ class Board:
         self._connection = connection
         self._prefix = f"distcompat/watch/{name}"
         self._notice = _ABSENT
+        self.is_host_dead: Callable[[], bool] = bool
         self.calling_since = 0.0
         """When the call that has yet to return began. A frozen store ignores its timeout."""
 
     def _call(self, method: str, *args: Any) -> Any:
         self._connection.check()
+        if self.is_host_dead():
+            raise StoreGoneError("the store has closed")
         self.calling_since = time.monotonic()
         try:
             return getattr(self._connection.store, method)(*args)
@@ -67,7 +84,7 @@ class Board:
 
     def lay_out(self, size: int) -> None:
         """Create every key, since reading several at once waits for those that are absent."""
-        for batch in _batches([*range(size), "findings", "notice"]):
+        for batch in _batches([*range(size), "findings", "clock", "notice"]):
             self._call("multi_set", list(map(self._key, batch)), ["[]"] * len(batch))
 
     def is_laid_out(self) -> bool:
@@ -75,6 +92,13 @@ class Board:
 
     def notice(self) -> Notice:
         return self._as_notice(self._read("notice"))
+
+    def count_readers(self, more: int) -> int:
+        """Return how often the ranks have read a verdict of rank 0's, after adding ``more``."""
+        return int(self._call("add", self._key("readers"), more))
+
+    def post_time(self) -> None:
+        self._call("set", self._key("clock"), repr(time.monotonic()))
 
     def _as_notice(self, data: bytes) -> Notice:
         self._notice = data
@@ -93,12 +117,12 @@ class Board:
         data = wire.encode(snapshot)[: wire.MOST_BYTES]
         self._call("set", self._key(rank), b"%s %s" % (answers.encode(), data))
 
-    def posts(self, ranks: Iterable[int]) -> tuple[Notice, dict[int, bytes]]:
+    def posts(self, ranks: Iterable[T]) -> tuple[Notice, dict[T, bytes]]:
         """Return the notice too, which costs no other call."""
-        names = ["notice", *ranks]
+        names: list[Any] = ["notice", *ranks]
         keys = (list(map(self._key, batch)) for batch in _batches(names))
         notice, *values = [bytes(one) for batch in keys for one in self._call("multi_get", batch)]
-        return self._as_notice(notice), dict(zip(names[1:], values, strict=True))  # type: ignore[arg-type]
+        return self._as_notice(notice), dict(zip(names[1:], values, strict=True))
 
     def findings(self) -> list[Published]:
         try:

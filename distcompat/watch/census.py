@@ -1,15 +1,23 @@
 """The snapshots of one round, arranged for the judge."""
 
 import functools
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from distcompat.watch import wire
 from distcompat.watch.findings import Finding, FindingId, hosts_of, sides
-from distcompat.watch.snapshot import Details, Place, Silence, Snapshot, Track
+from distcompat.watch.snapshot import Call, Details, Origin, Place, Silence, Snapshot, Track
 
 SOON = 6.0
 """Seconds of waiting after which a hang that nothing can end is reported."""
+
+
+class Made(NamedTuple):
+    call: Call
+    origin: Origin
+    at: int
 
 
 @dataclass
@@ -23,6 +31,11 @@ class Census:
     stall: float = 60.0
     known_hangs: tuple[str, ...] = ()
     """The catalogue's, for this job's backends and versions."""
+    is_checking: bool = False
+    """The ranks are in ``check()``."""
+    rank: int = 0
+    """The judge's own."""
+    parameter_name: Callable[[str, int], str] = lambda key, index: ""
 
     def __post_init__(self) -> None:
         self._details: dict[int, Details] = {}
@@ -55,6 +68,16 @@ class Census:
                 self._details[rank] = Details()
         return self._details[rank]
 
+    def history(self, rank: int, name: str) -> dict[int, Made]:
+        """Return a rank's latest calls on a track or a channel, by their numbers."""
+        details = self.details(rank)
+        window = details.windows.get(name)
+        if window is None:
+            return {}
+        known = dict(enumerate(zip(details.calls, details.origins, strict=False)))
+        made = zip(itertools.count(window.first), window.calls, window.ats)
+        return {index: Made(*known[call], at) for index, call, at in made if call in known}
+
     def may_wait_on(self, rank: int, track: Track) -> bool:
         """Whether the place at which this rank stands could be a wait for this track's calls."""
         snapshot = self.snapshots[rank]
@@ -63,6 +86,10 @@ class Census:
         if snapshot.place is Place.BACKWARD and track.ddp:
             return True
         return track.is_queued and snapshot.place is not Place.NOWHERE
+
+    def is_at_rest(self, rank: int) -> bool:
+        """Whether its calls so far may be its last for a while."""
+        return bool(self.snapshots[rank].ended or self.is_checking or self.has_waited(rank, SOON))
 
     def has_waited(self, rank: int, seconds: float) -> bool:
         """A rank whose call has timed out has waited as long as it ever will."""

@@ -49,7 +49,9 @@ def describe(outline: Outline, members: list[int], frame: FrameType | None) -> C
         signature = [FROM_ANY]
     if pickles := next((name for name in functions if "_object" in name), None):
         words.insert(0, f"{pickles}'s")
-        signature.append("of objects")
+        signature += ["of objects"] * (signature != [FROM_ANY])
+    if family in (Collective.SEND, Collective.RECV) and signature != [FROM_ANY]:
+        signature = [f"message of {outline.size}"]
     if outline.tensor_type is not None and outline.dtype is None:
         signature = []
     is_sync = family.startswith("DDP") or any(name in _ALWAYS_SYNC for name in functions)

@@ -1,15 +1,24 @@
 """Finding the first place at which a group's members made different calls."""
 
 import itertools
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
-from distcompat.watch.census import SOON, Census
-from distcompat.watch.findings import Finding, FindingId, call_at
-from distcompat.watch.snapshot import DDP, Call, Creation, Place, Track
+from distcompat.watch.census import SOON, Census, Made
+from distcompat.watch.findings import Finding, FindingId, call_at, minority
+from distcompat.watch.orders import different_sites
+from distcompat.watch.snapshot import (
+    ANY_PEER,
+    DDP,
+    Call,
+    Creation,
+    Digests,
+    Place,
+    Track,
+    channel_name,
+)
 
+_MOST_OPENED = 16
 _SAME_ORDER = "Every rank must make the same calls in the same order."
 _BRANCH = f"{_SAME_ORDER} Look for a branch on the rank."
 _ARGUMENTS = "Every rank must give a collective the same op, root, dtype and size."
@@ -23,11 +32,6 @@ _LISTS = (
 )
 
 
-class _Made(NamedTuple):
-    call: Call
-    at: int
-
-
 def differences(census: Census, reported: Collection[str]) -> Iterator[Finding]:
     """``reported``: the keys of earlier findings, which only a hang makes worth finding again."""
     yield from itertools.islice(_different_lists(census), 1)
@@ -39,62 +43,90 @@ def differences(census: Census, reported: Collection[str]) -> Iterator[Finding]:
             found = _in_ddp(census, name) if is_stuck else None
             if found := found or _in_calls(census, name):
                 yield found
+        if is_stuck or f"{FindingId.CALLS_DIFFER}/{name}/messages" not in reported:
+            yield from itertools.islice(_in_messages(census, name), 1)
 
 
 def _is_stuck(census: Census, rank: int, track: Track) -> bool:
     return census.has_waited(rank, SOON) and census.may_wait_on(rank, track)
 
 
-def _one_of_each(tracks: Mapping[int, Track], is_exact: bool) -> list[int]:
+def _one_of_each(census: Census, series: Mapping[int, Digests]) -> list[int]:
     """Return a rank for each history that the digests tell apart.
 
     While the job runs, the ranks are seen at different moments. They are then compared only as far
     as all have come, which spares the judge from opening everyone's details in every round.
     """
-    stride = max(1, *(track.stride for track in tracks.values()))
-    common = min(track.count for track in tracks.values()) // stride * stride
+    is_level = len({digests.count for digests in series.values()}) == 1
+    is_at_rest = any(census.is_at_rest(rank) for rank in series)
+    stride = max(1, *(digests.stride for digests in series.values()))
+    common = min(digests.count for digests in series.values()) // stride * stride
     kinds: dict[object, int] = {}
-    for rank, track in tracks.items():
-        digest = "" if is_exact else track.digest_at(common)
-        kinds.setdefault(digest or (track.count, track.digest), rank)
-    return list(kinds.values())
+    for rank, digests in series.items():
+        digest = "" if is_level or is_at_rest else digests.at(common)
+        kinds.setdefault(digest or (digests.count, digests.last), rank)
+    ranks = list(kinds.values())
+    return ranks if is_at_rest else ranks[:_MOST_OPENED]
 
 
-def _history(census: Census, name: str, rank: int) -> dict[int, _Made]:
-    details = census.details(rank)
-    window = details.windows.get(name)
-    if window is None:
-        return {}
-    made = zip(itertools.count(window.first), window.calls, window.ats)
-    known = range(len(details.calls))
-    return {index: _Made(details.calls[call], at) for index, call, at in made if call in known}
+def _first_clash(histories: Iterable[Mapping[int, Made]]) -> tuple[int, bool] | None:
+    """Return the first call that differs, and whether all were at the same place to make it.
+
+    If the backend's own counts differ there, some C++ has made calls on some members only. The
+    calls that we have seen may then be right, and merely out of step.
+    """
+    first: dict[int, Made] = {}
+    clashes = [
+        (index, made.at == first[index].at)
+        for history in histories
+        for index, made in history.items()
+        if made.call.signature
+        and first.setdefault(index, made).call.signature != made.call.signature
+    ]
+    return min(clashes, default=None)
 
 
 def _in_calls(census: Census, name: str) -> Finding | None:
     tracks = census.tracks[name]
-    is_at_rest = any(census.snapshots[r].ended or census.has_waited(r, 1.0) for r in tracks)
-    is_level = len({track.count for track in tracks.values()}) == 1
-    chosen = _one_of_each(tracks, is_exact=is_at_rest or is_level)
+    chosen = _one_of_each(census, {rank: track.digests for rank, track in tracks.items()})
     if len(chosen) < 2:
         return None
-    first: dict[int, _Made] = {}
-    clashes = [
-        (index, made.at == first[index].at)
-        for rank in chosen
-        for index, made in _history(census, name, rank).items()
-        if made.call.signature
-        and first.setdefault(index, made).call.signature != made.call.signature
-    ]
-    if not clashes:
-        return None
-    # If the backend's own counts differ there, some C++ has made calls on some members only. The
-    # calls that we have seen may then be right, and merely out of step.
-    index, is_sure = min(clashes)
+    histories = {rank: census.history(rank, name) for rank in chosen}
+    clash = _first_clash(histories.values())
+    if clash is None:
+        return different_sites(census, name, histories)
+    index, is_sure = clash
     if not is_sure and not all(_is_stuck(census, r, track) for r, track in tracks.items()):
         return None
-    histories = ((rank, _history(census, name, rank)) for rank in tracks)
-    calls = {rank: history[index].call for rank, history in histories if index in history}
+    made = {rank: census.history(rank, name).get(index) for rank in tracks}
+    calls = {rank: one.call for rank, one in made.items() if one}
     return _finding(census, name, f"at its call {index:,}", calls, is_sure)
+
+
+def _in_messages(census: Census, name: str) -> Iterator[Finding]:
+    tracks = census.tracks[name]
+    for source, track in tracks.items():
+        for target, sent in track.sent.items():
+            theirs = tracks[target].received if target in tracks else {}
+            if source not in theirs or ANY_PEER in theirs:
+                continue
+            ends = {source: sent.digests, target: theirs[source].digests}
+            if len(_one_of_each(census, ends)) < 2:
+                continue
+            channel = channel_name(name, source, target)
+            histories = {rank: census.history(rank, channel) for rank in ends}
+            index, is_sure = _first_clash(histories.values()) or (0, False)
+            if is_sure:
+                yield census.finding(
+                    FindingId.CALLS_DIFFER,
+                    f"{name}/messages",
+                    list(ends),
+                    f"a send and its recv in group {track.label} have different sizes, at message "
+                    f"{index + 1:,} from rank {source} to rank {target}.",
+                    {rank: call_at(history[index].call) for rank, history in histories.items()},
+                    "Give a recv a tensor of its send's size. If that varies, send the size first.",
+                    is_proved=True,
+                )
 
 
 def _in_ddp(census: Census, name: str) -> Finding | None:
@@ -123,7 +155,7 @@ def _in_ddp(census: Census, name: str) -> Finding | None:
             calls[rank] = track.ddp_call
             if snapshot.place is Place.BACKWARD and index == track.count:
                 calls[rank] = replace(track.ddp_call, site=snapshot.site or track.ddp)
-        elif made := _history(census, name, rank).get(index):
+        elif made := census.history(rank, name).get(index):
             calls[rank] = made.call
     # The count is exact unless sends move it too, or a forward pass stands in for a backward.
     is_sure = all(t.is_counted and not t.sent and not t.received for t in tracks.values())
@@ -136,7 +168,7 @@ def _in_ddp(census: Census, name: str) -> Finding | None:
 
 def _gaps(census: Census, name: str, rank: int) -> dict[int, int]:
     """Return how far the backend's count moved before each call, and since the latest."""
-    history, track = _history(census, name, rank), census.tracks[name][rank]
+    history, track = census.history(rank, name), census.tracks[name][rank]
     gaps = {i: made.at - history[i - 1].at for i, made in history.items() if i - 1 in history}
     return {**gaps, track.count: track.since}
 
@@ -157,13 +189,6 @@ def _finding(
     )
 
 
-def minority(values: Mapping[int, object]) -> list[int]:
-    """Return the ranks that differ from the commonest value, or all if no one value is that."""
-    (commonest, most), *rest = Counter(values.values()).most_common(2)
-    is_tied = bool(rest) and rest[0][1] == most
-    return [rank for rank, value in values.items() if is_tied or value != commonest]
-
-
 def _different_lists(census: Census) -> Iterator[Finding]:
     """torch names groups by counting, so members with different lists give two groups one name."""
     by_name: dict[str, dict[int, Creation]] = {}
@@ -177,7 +202,8 @@ def _different_lists(census: Census) -> Iterator[Finding]:
             census.has_waited(rank, SOON) and census.snapshots[rank].latest.track == creation.track
             for rank, creation in made.items()
         )
-        if is_stuck or all(creation.shares_keys for creation in made.values()):
+        are_mixed = all(creation.shares_keys for creation in made.values())
+        if is_stuck or are_mixed:
             yield census.finding(
                 FindingId.CALLS_DIFFER,
                 "new_group",
@@ -185,5 +211,5 @@ def _different_lists(census: Census) -> Iterator[Finding]:
                 f"the ranks gave new_group different lists, for group {name}.",
                 {rank: call_at(creation.call) for rank, creation in made.items()},
                 _LISTS,
-                is_proved=is_stuck and all(census.has_waited(rank, SOON) for rank in made),
+                is_proved=are_mixed or all(census.has_waited(rank, SOON) for rank in made),
             )

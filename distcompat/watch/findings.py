@@ -1,5 +1,6 @@
 """What the watch has found, and how it reads."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,9 @@ _MOST_SIDES, _MOST_HOSTS, _LONGEST_LINE, _WIDEST_LABEL = 8, 3, 600, 32
 
 class FindingId(Name):
     CALLS_DIFFER = "calls-differ"
+    CALL_SITES_DIFFER = "call-sites-differ"
+    REPLICAS_DIFFER = "replicas-differ"
+    SLOW_RANK = "slow-rank"
     DEADLOCK = "deadlock"
     ENDED_RANK = "ended-rank"
     LATE_RANK = "late-rank"
@@ -50,11 +54,21 @@ class Finding:
         }
 
 
+@dataclass(frozen=True)
+class Share:
+    """One rank's part in the waiting, over the latest calls."""
+
+    rank: int
+    seconds: float
+    share: float
+
+
 @dataclass
 class Results:
     """What the watch has found in this process, over all its inits."""
 
     findings: list[Finding] = field(default_factory=list)
+    shares: list[Share] = field(default_factory=list)
     hosts: dict[int, str] = field(default_factory=dict)
     limit: str = ""
     """Why it cannot ask the other ranks, if so."""
@@ -63,6 +77,13 @@ class Results:
 
 def call_at(call: Call) -> str:
     return f"{call.text}, at {call.site}" if call.site else call.text
+
+
+def minority(values: Mapping[int, object]) -> list[int]:
+    """Return the ranks that differ from the commonest value, or all if no one value is that."""
+    (commonest, most), *rest = Counter(values.values()).most_common(2)
+    is_tied = bool(rest) and rest[0][1] == most
+    return [rank for rank, value in values.items() if is_tied or value != commonest]
 
 
 def hosts_of(ranks: Iterable[int], hosts: Mapping[int, str]) -> list[str]:

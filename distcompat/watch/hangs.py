@@ -10,6 +10,7 @@ from distcompat.watch.processes import DEAD
 from distcompat.watch.snapshot import ANY_PEER, FROM_ANY, Call, Place, Silence, Snapshot, Step
 from distcompat.watch.waits import Wait, Waits, crossed_calls
 
+_TO_START = 20.0
 _SAME_ORDER = (
     "Make calls on different groups in the same order on every rank. Where two ranks exchange "
     "tensors, let one receive first, or use batch_isend_irecv."
@@ -60,7 +61,8 @@ class Hang:
     def _waiters(self, ranks: Iterable[int], culprits: set[int]) -> dict[int, str]:
         """Describe the waiting ranks. Those that wait for the culprits themselves come first."""
         direct, others = {}, {}
-        for rank in sorted(set(ranks) - culprits):
+        also = (r for r in self._waiting if not self._wait_for(r, culprits).ranks.isdisjoint(culprits))
+        for rank in sorted({*ranks, *also} - culprits):
             wait = self._wait_for(rank, culprits)
             state = self._in_group(wait.call, wait.track) + self._standing(rank, wait.call)
             if wait.ranks.isdisjoint(culprits):
@@ -71,8 +73,9 @@ class Hang:
 
     def _standing(self, rank: int, call: Call) -> str:
         """Say where a rank's thread is, if it has gone past its call."""
-        site = self._snapshots[rank].site
-        return f"; now at {site}" if site and site != call.site else ""
+        snapshot = self._snapshots[rank]
+        has_moved = snapshot.site not in ("", call.site) and not snapshot.has_failed
+        return f"; now at {snapshot.site}" if has_moved else ""
 
     def _first_wait(self, ranks: Iterable[int], culprits: set[int]) -> Wait:
         waits = [self._wait_for(rank, culprits) for rank in sorted(ranks)]
@@ -167,7 +170,8 @@ class Hang:
             _ON_ITS_WAY,
         )
         name = self._first_wait(waiters, {first}).track
-        return replace(finding, awaited={name: self._snapshots[first].calls_made(name)})
+        track = self._snapshots[first].tracks.get(name)
+        return replace(finding, awaited={name: track.calls_made if track else 0})
 
     def _has_stalled(self, waiters: set[int], ends: set[int]) -> bool:
         """When a rank dies, its peers' calls fail at once. Those on their way are not late."""
@@ -278,7 +282,14 @@ class Hang:
             step = snapshot.awaited_call()
             is_cut_off = snapshot.has_failed and not snapshot.has_timed_out
             waits_for_nobody = rank not in self._waiting and not is_cut_off
-            if step and waits_for_nobody and self._is_settled(rank, census.stall):
+            # On a busy host, connecting and probing may take a while.
+            is_starting = step is not None and not step.index and snapshot.waited < _TO_START
+            if (
+                step
+                and waits_for_nobody
+                and self._is_settled(rank, census.stall)
+                and not is_starting
+            ):
                 stuck[rank] = step
         for name in dict.fromkeys(step.track for step in stuck.values()):
             steps = {rank: step for rank, step in stuck.items() if step.track == name}

@@ -1,45 +1,17 @@
-"""What is kept of this rank's calls: for each track, a bounded log and a running digest."""
+"""What is kept of this rank's calls, track by track."""
 
 import collections
 import itertools
 import zlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from enum import Enum
+from dataclasses import dataclass, field, replace
 
-from distcompat.watch.snapshot import Call, Channel, Details, Step, Track, Window, as_runs
+from distcompat.watch.kinds import Kind, Role
+from distcompat.watch.series import Series, Timetable
+from distcompat.watch.snapshot import Channel, Details, Step, Track, as_runs, channel_name
 
-_KEPT = 16_384
-"""Calls of one track. Up to twice as many are held."""
-_SMALLEST_WINDOW, _MOST_DIGESTS, _MOST_STEPS, _MOST_TRACKS = 512, 32, 64, 128
-_MOST_DESCRIBED = 4096
-
-
-class Role(Enum):
-    COLLECTIVE = 0
-    SEND = 1
-    RECV = 2
-    DDP = 3
-    """No call, but a sign that DDP's C++ is about to make some."""
-    NONE = 4
-    """Nothing that another rank has to match."""
-
-
-@dataclass(eq=False, slots=True)
-class Kind:
-    """All that the calls of one kind, from one line, have in common."""
-
-    log: "Log"
-    call: Call
-    role: Role = Role.COLLECTIVE
-    peer: int = 0
-    tag: int = 0
-    last_words: bytes = b""
-    moves_count: bool = False
-    """It moves the backend's count on some members only, as a send does on gloo."""
-    codes: object = None
-    """Those whose ids are in its key, so that no other code gets these ids."""
-
+_MOST_STEPS, _MOST_TRACKS, _MOST_CHANNELS, _MOST_TIMED, _MOST_DESCRIBED = 64, 128, 16, 6, 4096
+_MOVES_NO_GRADIENT = ("barrier", "monitored_barrier", "creation", "DDP's")
 
 Record = tuple[Kind, int, float, int]
 """A call's kind, the backend's count as it began, the time, and the thread."""
@@ -58,23 +30,19 @@ class Log:
     """The backend's own count of calls, or always 0."""
     skew: int = 0
     """How much of that count is not for collectives."""
+    is_counted: bool = False
     is_queued: bool = False
     is_destroyed: bool = False
     has_ddp: bool = False
     ddp: str = ""
     forwards: int = 0
     """DDP's, where the backend has no count. They stand in for its calls from C++."""
-    count: int = 0
-    kinds: list[Kind] = field(default_factory=list)
-    ats: list[int] = field(default_factory=list)
-    digests: list[int] = field(default_factory=lambda: [0])
-    """Before each call that is kept, and after the last."""
-    channels: dict[tuple[Role, int], tuple[int, Kind]] = field(default_factory=dict)
+    collectives: Series = field(default_factory=Series)
+    channels: dict[tuple[Role, int], Series] = field(default_factory=dict)
+    timetable: Timetable = field(default_factory=Timetable)
 
     def __post_init__(self) -> None:
         self._runs = as_runs(self.members)
-        self._counts_told = collections.deque([0], maxlen=4)
-        self.is_counted = False
 
     def use_counter(self, counter: Callable[[], int]) -> None:
         """From now on, with the group's creation as the first call."""
@@ -85,39 +53,32 @@ class Log:
         last = self.counter()
         self.counter, self.is_destroyed = lambda: last, True
 
-    def add(self, kind: Kind, at: int) -> int:
-        """Return the call's index among the collectives, or among the messages of its channel."""
-        if kind.role is not Role.COLLECTIVE:
-            count = self.channels.get((kind.role, kind.peer), (0,))[0] + 1
-            self.channels[kind.role, kind.peer] = count, kind
-            return count
-        self.kinds.append(kind)
-        self.ats.append(at + self.forwards)
-        self.digests.append(zlib.crc32(kind.call.signature.encode(), self.digests[-1]))
-        self.count += 1
-        if len(self.kinds) > 2 * _KEPT:
-            del self.kinds[:_KEPT], self.ats[:_KEPT], self.digests[:_KEPT]
-        return self.count - 1
+    def add_message(self, kind: Kind) -> int:
+        """Return its number. A message's ``at`` stands for its tag and for those before it.
 
-    def tell(self, is_replayed: bool, index_of: Callable[[Kind], int]) -> tuple[Track, Window]:
-        """Describe the calls since a few rounds ago, since the ranks answer at different times."""
-        recent = min(self.count - self._counts_told[0], len(self.kinds))
-        self._counts_told.append(self.count)
-        stride = 1 << (recent // _MOST_DIGESTS).bit_length()
-        marks = self.digests[-1 - self.count % stride :: -stride][:_MOST_DIGESTS]
+        Where that is equal on both sides, the send and the recv of this number belong together.
+        """
+        series = self.channels.get((kind.role, kind.peer))
+        if series is None:
+            series = self.channels[kind.role, kind.peer] = Series()
+        tag = zlib.crc32(b"%d" % kind.tag) % (1 << 30)
+        earlier = series.ats[-1] >> 30 if series.ats else 0
+        series.add(kind, (earlier + tag) % (1 << 30) << 30 | tag)
+        return series.count
+
+    def track(self, is_replayed: bool) -> Track:
         channels: dict[Role, dict[int, Channel]] = {Role.SEND: {}, Role.RECV: {}}
-        for (role, peer), (count, kind) in self.channels.items():
-            channels[role][peer] = Channel(count, kind.call, kind.tag)
-        track = Track(
+        for (role, peer), series in self.channels.items():
+            latest = series.kinds[-1]
+            channels[role][peer] = Channel(series.digests(), latest.call, latest.tag)
+        at = self.collectives.ats[-1]
+        return Track(
             self.label,
             self._runs,
-            self.count,
-            digest=self.digests[-1],
-            stride=stride,
-            digests="".join(f"{mark:08x}" for mark in reversed(marks)),
-            latest=self.kinds[-1].call,
-            at=self.ats[-1],
-            since=self.counter() - self.skew + self.forwards - self.ats[-1],
+            self.collectives.digests(),
+            latest=self.collectives.kinds[-1].call,
+            at=at,
+            since=self.counter() - self.skew + self.forwards - at,
             ddp=self.ddp,
             is_counted=self.is_counted,
             is_queued=self.is_queued,
@@ -125,11 +86,8 @@ class Log:
             is_destroyed=self.is_destroyed,
             sent=channels[Role.SEND],
             received=channels[Role.RECV],
+            sums=self.timetable.sums(),
         )
-        kinds = self.kinds[-max(recent, _SMALLEST_WINDOW) :]
-        indices = {kind: index_of(kind) for kind in dict.fromkeys(reversed(kinds))}
-        calls = list(map(indices.__getitem__, kinds))
-        return track, Window(self.count - len(kinds), calls, self.ats[-len(kinds) :])
 
 
 class History:
@@ -143,22 +101,37 @@ class History:
         self.thread = 0
         """The one that made the latest call."""
         self.callers: set[int] = set()
+        self.families: set[str] = set()
+        """The first words of the signatures of its calls that other ranks took part in."""
         self._steps: collections.deque[tuple[Kind, int]] = collections.deque(maxlen=_MOST_STEPS)
 
-    def add(self, records: Iterable[Record]) -> None:
-        used: dict[Log, None] = {}
-        for kind, at, _, thread in records:
-            self.serial += 1
-            self.thread, used[kind.log] = thread, None
-            self.callers.add(thread)
-            if kind.role is Role.DDP:
-                kind.log.ddp = kind.call.site or "its forward pass"
-                kind.log.forwards += not kind.log.is_counted
-            elif kind.role is not Role.NONE:
-                self._steps.append((kind, kind.log.add(kind, at)))
-        for log in used:
-            self.logs.pop(log.name, None)
-            self.logs[log.name] = log
+    def add(self, records: list[Record]) -> None:
+        if not records:
+            return
+        for kind, at, time, _ in records:
+            log, role = kind.log, kind.role
+            if role is Role.COLLECTIVE:
+                self._steps.append((kind, log.collectives.count))
+                log.collectives.add(kind, at + log.forwards)
+                log.timetable.add(kind, at + log.forwards, time)
+            elif role is Role.DDP:
+                log.timetable.add(kind, at + log.forwards, time)
+                log.ddp = kind.call.site or "its forward pass"
+                log.forwards += not log.is_counted
+            elif role is not Role.NONE:
+                self._steps.append((kind, log.add_message(kind)))
+        kinds, _, _, threads = zip(*records, strict=True)
+        self.serial, self.thread = self.serial + len(records), threads[-1]
+        self.callers.update(threads)
+        self._note_use(dict.fromkeys(kinds))
+
+    def _note_use(self, kinds: Iterable[Kind]) -> None:
+        for kind in kinds:
+            self.logs[kind.log.name] = self.logs.pop(kind.log.name, kind.log)
+            text = kind.call.text
+            is_data = not text.startswith(_MOVES_NO_GRADIENT) and "_object" not in text
+            if is_data and kind.call.signature != "creation" and len(kind.log.members) > 1:
+                self.families.add(text.partition(" ")[0])
         for name in list(itertools.islice(self.logs, max(0, len(self.logs) - _MOST_TRACKS))):
             self.has_forgotten = True
             del self.logs[name]
@@ -171,21 +144,37 @@ class History:
         is_ddp = any(log.ddp for log in self.logs.values())
         return is_ddp or not all(kind.call.is_sync for kind, _ in self._steps)
 
-    def tell(self, is_replayed: bool, stack: list[str]) -> tuple[dict[str, Track], Details]:
-        calls: dict[Call, int] = {}
+    def note_answer(self) -> None:
+        for log in self.logs.values():
+            for series in (log.collectives, *log.channels.values()):
+                series.note_answer()
+
+    def tell(self, is_replayed: bool) -> tuple[dict[str, Track], Details]:
+        kinds: dict[Kind, int] = {}
 
         def index_of(kind: Kind) -> int:
-            if len(calls) >= _MOST_DESCRIBED:  # Sizes may never repeat.
-                return calls.get(kind.call, -1)
-            return calls.setdefault(kind.call, len(calls))
+            if len(kinds) >= _MOST_DESCRIBED:  # Sizes may never repeat.
+                return kinds.get(kind, -1)
+            return kinds.setdefault(kind, len(kinds))
 
-        tracks, windows = {}, {}
-        for name, log in reversed(self.logs.items()):
-            if len(log.members) > 1 and log.kinds:
-                tracks[name], windows[name] = log.tell(is_replayed, index_of)
-        steps = [self._step(kind, index) for kind, index in self._steps]
-        return tracks, Details(list(calls), windows, steps, stack)
+        logs = [log for log in reversed(self.logs.values()) if len(log.members) > 1]
+        logs = [log for log in logs if log.collectives.count]
+        windows = {log.name: log.collectives.window(index_of) for log in logs}
+        channels = [(log, *one) for log in logs for one in log.channels.items()]
+        channels.sort(key=lambda channel: -channel[2].count)
+        for log, (role, peer), series in channels[:_MOST_CHANNELS]:
+            windows[channel_name(log.name, *self._ends(role, peer))] = series.window(index_of)
+        details = Details(
+            windows=windows,
+            arrivals={log.name: log.timetable.arrivals(index_of) for log in logs[:_MOST_TIMED]},
+            steps=[
+                Step(kind.log.name, index, kind.call, *self._ends(kind.role, kind.peer))
+                for kind, index in self._steps
+            ],
+        )
+        calls, origins = [kind.call for kind in kinds], [kind.origin for kind in kinds]
+        tracks = {log.name: log.track(is_replayed) for log in logs}
+        return tracks, replace(details, calls=calls, origins=origins)
 
-    def _step(self, kind: Kind, index: int) -> Step:
-        ends = {Role.SEND: (self._rank, kind.peer), Role.RECV: (kind.peer, self._rank)}
-        return Step(kind.log.name, index, kind.call, *ends.get(kind.role, (0, 0)))
+    def _ends(self, role: Role, peer: int) -> tuple[int, int]:
+        return {Role.SEND: (self._rank, peer), Role.RECV: (peer, self._rank)}.get(role, (0, 0))

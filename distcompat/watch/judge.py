@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from distcompat.watch.census import SOON, Census
 from distcompat.watch.differences import differences
-from distcompat.watch.findings import Finding
+from distcompat.watch.drift import drifts
+from distcompat.watch.findings import Finding, FindingId
 from distcompat.watch.hangs import Hang
 
 
@@ -14,9 +15,11 @@ def judge(census: Census, reported: Collection[str] = ()) -> list[Finding]:
     if any(one.ended or census.has_waited(rank, SOON) for rank, one in census.snapshots.items()):
         hang = Hang(census)
         # Calls that differ explain all else but a rank that is away.
-        if found:
+        if any(finding.id is FindingId.CALLS_DIFFER for finding in found):
             cause = hang.late()
         else:
             cause = hang.ended() or hang.late() or hang.silent() or hang.cycle() or hang.stuck()
         found += filter(None, [cause])
+    if f"{FindingId.REPLICAS_DIFFER}/" not in reported:
+        found += drifts(census)
     return [finding for finding in found if finding.key not in reported]

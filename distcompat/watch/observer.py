@@ -12,6 +12,7 @@ from distcompat.environment.secrets import clean
 from distcompat.watch import processes, sites, stacks, wire
 from distcompat.watch.history import History, Record
 from distcompat.watch.recorder import Recorder
+from distcompat.watch.replicas import Replicas
 from distcompat.watch.snapshot import Place, Snapshot, Step
 from distcompat.watch.stacks import Standing, Threads
 
@@ -35,16 +36,19 @@ class Observer:
         self._standing = Standing()
         self.process = processes.own_process()
         self.waited = 0.0
-        self.has_failed = False
+        self.is_quiet = self.has_failed = False
         self.ended = ""
         self._error = ""
+        self.replicas = Replicas(recorder)
+        self.has_other_groups = False
+        """Whether it has made a group by hand, whose calls are not recorded."""
         self.replays = False
         """Whether this process has captured a graph."""
 
     @property
     def progress(self) -> object:
-        """Changes whenever this rank makes a call."""
-        return self._progress
+        """Changes whenever this rank makes a call, or measures its parameters."""
+        return self._progress, self.replicas.serial
 
     @property
     def may_be_waiting(self) -> bool:
@@ -60,7 +64,8 @@ class Observer:
             now, earlier, progress = time.monotonic(), self._standing, self._progress
             elapsed, self._looked = min(now - self._looked, _LONGEST_TICK), now
             self._take_records()
-            if self._progress != progress:
+            self.is_quiet = self._progress == progress
+            if not self.is_quiet:
                 return
             has_run, threads = stacks.has_main_thread_run(), Threads()
             found = threads.standing(self._history.thread, self._recorder.threads_in_calls)
@@ -117,6 +122,17 @@ class Observer:
             is_in_a_call = "gloo" in text.lower() or (is_torchs and _is_in_c10d(frames))
             self.has_failed = is_in_a_call and _SYMPTOM.search(text) is not None
 
+    def calls_made(self, name: str) -> int:
+        with self._lock:
+            log = self._history.logs.get(name)
+            return log.track(self.replays).calls_made if log else 0
+
+    def note_answer(self) -> None:
+        """Call this once a snapshot has gone into a round."""
+        with self._lock:
+            self._history.note_answer()
+            self.replicas.note_answer()
+
     def snapshot(self) -> Snapshot:
         with self._lock:
             self._take_records()
@@ -125,7 +141,11 @@ class Observer:
             thread = (
                 thread or threads.standing(history.thread, self._recorder.threads_in_calls).thread
             )
-            tracks, details = history.tell(self.replays, threads.stack(thread))
+            tracks, details = history.tell(self.replays)
+            digests, measures = self.replicas.tell()
+            details = replace(details, stack=threads.stack(thread), measures=measures)
+            # What the backend has counted beyond the calls that we have seen came from C++.
+            unseen = (one.ddp or one.at + one.since > 2 * one.count for one in tracks.values())
             snapshot = Snapshot(
                 self.process,
                 tracks=tracks,
@@ -134,6 +154,14 @@ class Observer:
                 error=self._error,
                 has_failed=self.has_failed,
                 has_more_tracks=history.has_forgotten,
+                steps=self.replicas.steps,
+                step_site=self.replicas.site,
+                families=sorted(history.families),
+                has_unseen_calls=self.has_other_groups
+                or self._recorder.models.exist
+                or any(unseen),
+                replicas=digests,
+                checked_replicas=self.replicas.checked,
                 details=wire.pack(details),
             )
             if self.ended:

@@ -18,7 +18,8 @@ _STATES = {
     "R": "is busy, and may be holding the GIL",
 }
 _ASLEEP = "is alive, but holds the GIL or cannot reach the store"
-_STATE, _STARTED = 0, 19
+_STATE, _FLAGS, _STARTED = 0, 6, 19
+_EXITING = 0x4
 
 
 def _stat(pid: int) -> list[str]:
@@ -46,4 +47,6 @@ def state_of(other: Process, own: Process) -> str:
         return ""
     if int(stat[_STARTED]) != other.started:
         return DEAD  # Another process has its id now.
+    if int(stat[_FLAGS]) & _EXITING:
+        return DEAD  # Its sockets stay open until its memory has been freed.
     return _STATES.get(stat[_STATE], _ASLEEP)

@@ -6,18 +6,20 @@ import functools
 import sys
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from threading import get_ident
 from types import FrameType
 from typing import Any, Protocol
 
 import torch
 
-from distcompat.c10d import dynamo
+from distcompat.c10d import dynamo, replication
 from distcompat.c10d.outline import BATCH, DDP_FORWARD, MONITORED_BARRIER, Outline, Reader
 from distcompat.plan.cells import Collective
 from distcompat.watch import last_words, sites
 from distcompat.watch.describing import describe
-from distcompat.watch.history import Kind, Log, Record, Role
+from distcompat.watch.history import Log, Record
+from distcompat.watch.kinds import Kind, Role
 from distcompat.watch.sites import TORCH, USER, owner_of, owners
 from distcompat.watch.snapshot import ANY_PEER, Call
 
@@ -45,6 +47,7 @@ class Recorder:
         self.inside: dict[int, Record] = {}
         """By thread, the call that has yet to return. What it calls in turn is not recorded."""
         self.creating: set[int] = set()
+        self.models = replication.Models()
         self.failure: Exception | None = None
         self._kinds: dict[object, Kind | None] = {}
 
@@ -79,12 +82,15 @@ class Recorder:
                 frame: Any = getframe(1)
                 while (owner := owners.get(frame.f_code.co_filename) or owner_of(frame)) == TORCH:
                     frame = frame.f_back
-                key = read(args, kwargs), id(frame.f_code), frame.f_lasti
+                outer = frame.f_back
+                key = read(args, kwargs), id(frame.f_code), frame.f_lasti, outer and outer.f_lasti
                 kind = kinds[key if owner == USER else (key, _users_line(frame))]
             except Exception:
                 kind = self._learn(read, args, kwargs)
             if kind is None:
                 return call(*args, **kwargs)
+            if kind.by_module is not None:
+                kind = _for_module(kind, kind.by_module)
             log = kind.log
             before = log.counter()
             record = kind, before - log.skew, now(), thread
@@ -114,16 +120,14 @@ class Recorder:
             callers = sites.callers(frame)
             key: object = facts
             if callers:
-                key = facts, id(callers[0].f_code), callers[0].f_lasti
+                first, outer = callers[0], callers[0].f_back
+                key = facts, id(first.f_code), first.f_lasti, outer and outer.f_lasti
                 if owner_of(callers[0]) != USER:
                     key = key, _users_line(callers[0])
             if key not in self._kinds:
                 if len(self._kinds) >= _MOST_KINDS:
                     self._kinds.clear()
-                kind = self._kind(facts[0], Outline(*facts[1:]), frame)
-                if kind is not None:
-                    kind.codes = [caller.f_code for caller in callers]
-                self._kinds[key] = kind
+                self._kinds[key] = self._kind(facts[0], Outline(*facts[1:]), frame)
             return self._kinds.get(key)
         except (IndexError, TypeError, KeyError):
             return None  # A root or a peer that does not exist. The backend will say so.
@@ -148,6 +152,10 @@ class Recorder:
         words = f"distcompat: the last call of rank {tracks.rank} was {call.text}, at {call.site}"
         kind = Kind(log, call, role or Role.COLLECTIVE, peer, outline.tag, last_words.spell(words))
         kind.moves_count = role not in (None, Role.DDP) or outline.what == MONITORED_BARRIER
+        outside = (one for one in sites.frames_from(frame) if owner_of(one) != TORCH)
+        kind.path = tuple((one.f_code, one.f_lasti) for one in outside)
+        if replication.gathered_module(frame):
+            kind.by_module = {}
         return kind
 
     @contextlib.contextmanager
@@ -164,6 +172,14 @@ class Recorder:
         """Record a group's creation, as the first call of its track."""
         record = Kind(log, call), 0, time.monotonic(), get_ident()
         self.made.append(record)
+
+
+def _for_module(kind: Kind, known: dict[str, Kind]) -> Kind:
+    module = replication.gathered_module(sys._getframe(1)) or ""
+    if module not in known:
+        call = replace(kind.call, text=f"{kind.call.text} for {module}") if module else kind.call
+        known[module] = replace(kind, call=call, module=module, by_module=None)
+    return known[module]
 
 
 def _users_line(frame: FrameType | None) -> tuple[int, int] | None:

@@ -5,119 +5,203 @@ opened it gathers the answers, judges them, and publishes what it has found. No 
 store, and no rank has a lasting role, so the exchange survives the loss of any rank but the host.
 """
 
+import threading
 import time
 import uuid
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from distcompat.c10d.stores import Address, StoreGoneError
 from distcompat.watch import board, processes
-from distcompat.watch.board import DONE, HELLO, Board, Notice, Published
+from distcompat.watch.board import DONE, HELLO, Board, Notice, Published, Verdict
 from distcompat.watch.census import Census
-from distcompat.watch.findings import Finding
-from distcompat.watch.snapshot import Process, Silence, Snapshot
+from distcompat.watch.clock import BEAT, ClockEstimate
+from distcompat.watch.findings import Finding, Results
+from distcompat.watch.gathering import Gathering
+from distcompat.watch.snapshot import Clock, Snapshot
 
-_CALLS_A_SECOND = 190
+_CALLS_A_SECOND = 185
+"""Besides rank 0's postings of its time."""
 _SHORTEST_PERIOD = 0.2
 _GRACE = 3.0
 """Seconds by which an answer may be overdue."""
 _LONGEST_GOODBYE = 15.0
-_NOT_YET = "has not reached this init_process_group, or runs without the watch"
-_MOVED_ON = "has left this group for another init_process_group"
+_FEW = 64
+_MOST_VERDICTS = 64
 
 
 def period_for(size: int) -> float:
     """Return the seconds between a rank's looks at the store.
 
-    In a period, each rank makes at most two calls, and a judge a few for each 1,024 ranks.
+    In a period, each rank makes at most two calls, and a round's leader a few for each 1,024 ranks.
     """
-    return max(_SHORTEST_PERIOD, (2.02 * size + 20) / _CALLS_A_SECOND)
+    return max(_SHORTEST_PERIOD, (2.1 * size + 24) / _CALLS_A_SECOND)
+
+
+@dataclass
+class Check:
+    """A call of ``check()``, which waits until all of a track's members have made it."""
+
+    track: str
+    members: list[int]
+    number: int
+    deadline: float
+    verdict: Verdict | None = None
+    is_over: threading.Event = field(default_factory=threading.Event)
 
 
 class Member(Protocol):
     """What the exchange needs of its rank."""
 
+    rank: int
+    size: int
     token: str
+    results: Results
 
-    def snapshot(self) -> Snapshot: ...
+    def snapshot(self, is_answer: bool = False) -> Snapshot: ...
 
     def wants_round(self, idle: float) -> bool:
         """``idle``: the seconds since it last saw one."""
 
     def judge(self, census: Census) -> list[Finding]: ...
 
-    def learn(self, finding: Finding, is_own: bool) -> None: ...
+    def keys_to_raise(self, census: Census, found: list[Finding]) -> list[str]: ...
 
-    def pause(self, seconds: float) -> bool:
-        """Return True, at once, if the rank is leaving."""
+    def learn(self, finding: Finding, is_own: bool) -> None: ...
 
 
 class Rounds:
-    def __init__(self, member: Member, board: Board, address: Address, rank: int, size: int):
-        self._member, self._board, self._rank, self._size = member, board, rank, size
-        self._is_host = address.is_on_rank_0 and rank == 0
-        self._is_speaker = address.is_on_rank_0 and rank == 1
-        self.period = period_for(size)
+    _board: Board
+
+    def __init__(self, member: Member, address: Address) -> None:
+        self._member, self._rank, self._size = member, member.rank, member.size
+        self._address = address
+        self._is_host = address.is_on_rank_0 and self._rank == 0
+        self._process = processes.own_process()
+        self.period = period_for(self._size)
         self.others: dict[int, Snapshot] = {}
         """The last that is known of rank 0, and of this rank's neighbours."""
-        self.hosts: dict[int, str] = {}
         self._notice, self._noticed = Notice(), time.monotonic()
         self._answered = self._greeted = ""
         self._known_findings: set[tuple[str, str]] = set()
+        self._estimate, self._turns, self._beats = ClockEstimate(), 0, False
+        self._wake, self._is_leaving = threading.Event(), False
+        self._check: Check | None = None
 
-    def run(self) -> None:
+    def leave(self) -> None:
+        """Have `run` tell the others, and return. Any thread may call this, and `ask`."""
+        self._is_leaving = True
+        self._wake.set()
+
+    def ask(self, check: Check) -> None:
+        self._check = check
+        self._wake.set()
+
+    def clock(self) -> Clock:
+        return Clock(is_known=True) if self._shares_rank_0s_clock else self._estimate.clock()
+
+    @property
+    def _shares_rank_0s_clock(self) -> bool:
+        theirs = self.others[0].process.machine if 0 in self.others else ""
+        return self._rank == 0 or (bool(theirs) and theirs == self._process.machine)
+
+    def _pause(self, seconds: float) -> None:
+        """Return early if the rank has something to ask."""
+        end = time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0 and not (self._is_leaving or self._check):
+            if self._beats:
+                self._board.post_time()
+            self._wake.wait(min(left, BEAT) if self._beats else left)
+            self._wake.clear()
+
+    def run(self, board: Board) -> None:
         """Take part until this rank leaves. Raise `StoreGoneError` if the store goes first."""
-        while not self._board.is_laid_out():
-            if self._member.pause(self.period):
+        self._board, began = board, time.monotonic()
+        board.is_host_dead = self._is_host_dead
+        while not board.is_laid_out():
+            waited = time.monotonic() - began
+            if self._is_leaving and waited > _GRACE:
                 return
+            time.sleep(min(max(waited, 0.005), self.period))
         # What is there already belongs to an earlier init.
-        self._known_findings = {(one.round, one.finding.key) for one in self._board.findings()}
-        self._board.post(self._rank, HELLO, self._member.snapshot())
-        pause = self.period * self._rank / self._size  # The ranks' calls spread over a period.
-        while not self._member.pause(pause):
+        self._known_findings = {(one.round, one.finding.key) for one in board.findings()}
+        self._post(HELLO)
+        self._pause(self.period * self._rank / self._size)  # The ranks' calls spread over a period.
+        while not self._is_leaving:
             began = time.monotonic()
-            self._take_turn()
-            pause = max(self.period / 2, self.period - (time.monotonic() - began))
-        self._leave()
+            if check := self._check:
+                self._settle(check)
+            elif not self._take_turn() and self._member.wants_round(began - self._noticed):
+                self._lead(self.period + _GRACE)
+            self._pause(self.period - (time.monotonic() - began))
+        self._say_goodbye()
 
-    def _take_turn(self) -> None:
-        notice = self._see(self._board.notice())
-        if self._greeted != self._member.token:
-            self._greeted = self._member.token
-            self._board.post(self._rank, self._answered or HELLO, self._member.snapshot())
-        if len(self.others) < min(2, self._size - 1) or not self._knows_rank_0():
+    def _is_host_dead(self) -> bool:
+        """A process that dies keeps its sockets open for a moment, and answers nothing."""
+        host = self.others.get(0) if self._address.is_on_rank_0 else None
+        return host is not None and self._is_dead(host)
+
+    def _is_dead(self, other: Snapshot) -> bool:
+        return processes.state_of(other.process, self._process) == processes.DEAD
+
+    def _post(self, answers: str) -> None:
+        is_answer = answers != self._answered and answers != HELLO
+        self._greeted = self._member.token
+        self._board.post(self._rank, answers, self._member.snapshot(is_answer))
+
+    def _take_turn(self) -> bool:
+        """Read the notice, and answer it. Return whether a round is open."""
+        self._turns += 1
+        if not self._shares_rank_0s_clock and (self._turns <= 16 or not self._turns % 16):
+            notice, posts = self._board.posts(["clock"])
+            self._estimate.read(posts["clock"])
+        else:
+            notice = self._board.notice()
+        self._see(notice)
+        is_open = self._is_open(notice)
+        if is_open and notice.round != self._answered:
+            self._post(notice.round)
+            self._answered = notice.round
+            if self._rank == 1:  # If rank 0 freezes, this rank says where it was last seen.
+                self._meet_others()
+        elif self._greeted != self._member.token:
+            self._post(self._answered or HELLO)
+        knows_rank_0 = self._rank == 0 or 0 in self.others
+        if not (knows_rank_0 and self.others) and self._turns % 64 < 8:
             self._meet_others()
-        if self._is_open(notice):
-            if notice.round != self._answered:
-                self._answered = notice.round
-                self._board.post(self._rank, notice.round, self._member.snapshot())
-                if self._is_speaker:  # If rank 0 freezes, this rank says where it was last seen.
-                    self._meet_others()
-        elif self._member.wants_round(time.monotonic() - self._noticed):
-            self._lead(self.period + _GRACE)
-
-    def _knows_rank_0(self) -> bool:
-        return self._rank == 0 or 0 in self.others
+        return is_open
 
     def _meet_others(self) -> None:
         """Read the posts that may be needed once the store or their rank no longer answers."""
         near = {0, (self._rank - 1) % self._size, (self._rank + 1) % self._size} - {self._rank}
         for rank, post in self._board.posts(near)[1].items():
             snapshot = board.snapshot_in(post)
-            is_in_init = snapshot is not None and not snapshot.token and not snapshot.ended
-            if snapshot and (is_in_init or (snapshot.token or None) == self._member.token):
+            if snapshot and self._is_of_this_init(snapshot):
                 self.others[rank] = replace(snapshot, details="") if rank else snapshot
+                self._beats |= self._needs_beats(snapshot)
+
+    def _is_of_this_init(self, other: Snapshot) -> bool:
+        if other.token:
+            return other.token == self._member.token
+        return not other.ended and not self._is_dead(other)
+
+    def _needs_beats(self, other: Snapshot) -> bool:
+        is_elsewhere = other.process.machine != self._process.machine or not other.process.machine
+        return self._rank == 0 and is_elsewhere and not self._address.only_grows
 
     def _see(self, notice: Notice) -> Notice:
         earlier, self._notice = self._notice, notice
         if notice != earlier:
             self._noticed = time.monotonic()
+            self._member.results.shares = notice.shares
         if notice.findings != earlier.findings:
             for published in self._board.findings():
                 self._learn(published, is_own=False)
+        if self._check and (verdict := self._verdict_on(self._check)):
+            self._check.verdict = verdict
         if notice.closing and notice.closing == self._member.token and not self._is_host:
             self._meet_others()
-            self._board.post(self._rank, DONE, self._member.snapshot())
+            self._post(DONE)
             raise StoreGoneError("rank 0, which held the store, has ended")
         return notice
 
@@ -130,100 +214,135 @@ class Rounds:
         """A round whose leader has died or frozen is open no longer."""
         return notice.is_open and time.monotonic() - self._noticed < self.period + _GRACE + 2
 
-    def _leave(self) -> None:
+    def _open(self, closing: str = "") -> Notice | None:
+        """Return None if another rank has opened a round first."""
+        notice = replace(self._notice, round=uuid.uuid4().hex[:16], is_open=True, closing=closing)
+        if not self._board.replace_notice(notice):
+            return None
+        self._answered = notice.round
+        return self._see(notice)
+
+    def _lead(self, seconds: float, closing: str = "") -> bool:
+        """Hold a round. Return False if another rank has opened one first."""
+        notice = self._open(closing)
+        if notice is None:
+            return False
+
+        def accepts(post: bytes) -> Snapshot | None:
+            # A host that leaves must know that the others have made their last calls to it.
+            is_answer = not closing and board.answers(post, notice.round)
+            return board.snapshot_in(post) if is_answer else None
+
+        others = (rank for rank in range(self._size) if rank != self._rank)
+        gathering, was_leaving = Gathering(others, self._member.token, accepts), self._is_leaving
+        while gathering.awaited and gathering.elapsed < seconds:
+            if was_leaving:
+                time.sleep(min(self.period / 8, max(0.002, gathering.elapsed)))
+            else:
+                self._pause(self.period / 6)
+            if self._is_leaving != was_leaving or (self._check and not was_leaving):
+                self._close(notice, None)
+                return True
+            latest, posts = self._board.posts(gathering.awaited)
+            if self._see(latest) != notice:
+                return True  # Another rank has taken over.
+            gathering.take(posts)
+            if gathering.elapsed > self.period or (was_leaving and self._size <= _FEW):
+                gathering.give_up(only_on_the_dead=True)
+        if seconds > self.period + 1:
+            gathering.give_up(only_on_the_dead=False)
+        self._close(notice, self._census(gathering))
+        return True
+
+    def _census(self, gathering: Gathering) -> Census:
+        census = gathering.census(self._size, self._rank, self._member.snapshot(is_answer=True))
+        self._member.results.hosts |= census.hosts
+        self._beats |= any(map(self._needs_beats, census.snapshots.values()))
+        return census
+
+    def _close(self, notice: Notice, census: Census | None, check: Check | None = None) -> None:
+        found = self._member.judge(census) if census else []
+        closed = replace(notice, is_open=False, shares=self._member.results.shares)
+        published = [Published(notice.round, finding) for finding in found]
+        if published:
+            self._board.publish([*self._board.findings(), *published])
+            closed = replace(closed, findings=notice.round)
+        if check and census:
+            name = f"{self._member.token}/{check.track}"
+            kept = [one for one in notice.verdicts.items() if one[0] != name][-_MOST_VERDICTS:]
+            verdict = Verdict(check.number, self._member.keys_to_raise(census, found))
+            closed = replace(closed, verdicts={**dict(kept), name: verdict})
+        is_closed = self._board.replace_notice(closed)
+        for one in published:
+            self._learn(one, is_own=True)
+        if is_closed:
+            self._see(closed)
+
+    def _verdict_on(self, check: Check) -> Verdict | None:
+        verdict = self._notice.verdicts.get(f"{self._member.token}/{check.track}")
+        return verdict if verdict and verdict.number >= check.number else None
+
+    def _settle(self, check: Check) -> None:
+        """Wait for the verdict, which the lowest member gives once every member has come."""
+
+        def accepts(post: bytes) -> Snapshot | None:
+            snapshot = board.snapshot_in(post)
+            is_ours = snapshot is not None and snapshot.token == self._member.token
+            has_come = snapshot and snapshot.checks.get(check.track, 0) >= check.number
+            return snapshot if is_ours and has_come else None
+
+        others = (rank for rank in check.members if rank != self._rank)
+        gathering = Gathering(others, self._member.token, accepts)
+        try:
+            self._post(self._answered or HELLO)
+            while time.monotonic() < check.deadline and not self._is_leaving:
+                is_open = self._take_turn()
+                if check.verdict is None and self._rank == min(check.members):
+                    gathering.take(self._board.posts(gathering.awaited)[1])
+                    if (
+                        not gathering.awaited
+                        and not is_open
+                        and self._board.notice() == self._notice
+                    ):
+                        self._give_verdict(check, gathering)
+                if check.verdict:
+                    if self._address.is_on_rank_0 and self._rank and 0 in check.members:
+                        self._board.count_readers(1)
+                    break
+                shortest = len(check.members) / 2000
+                time.sleep(min(self.period, max(shortest, gathering.elapsed / 2)))
+        finally:
+            self._check = None
+            check.is_over.set()
+
+    def _give_verdict(self, check: Check, gathering: Gathering) -> None:
+        if notice := self._open():
+            census, began = self._census(gathering), time.monotonic()
+            census.is_checking = True
+            readers = self._board.count_readers(0) + len(census.snapshots) - 1
+            readers -= sum(bool(one.ended) for one in census.snapshots.values())
+            self._close(notice, census, check)
+            # The verdict may end this process, and the store with it.
+            while self._is_host and self._board.count_readers(0) < readers:
+                if (waited := time.monotonic() - began) > self.period + _GRACE:
+                    break
+                time.sleep(min(waited / 2, self.period / 8))
+
+    def _say_goodbye(self) -> None:
         """Have the last calls compared, and this rank's end noticed by any that waits for it."""
-        own = self._member.snapshot()
-        patience = _LONGEST_GOODBYE if self._is_host and not own.error else _GRACE
-        deadline = time.monotonic() + min(self.period + _GRACE, patience)
+        is_patient = self._is_host and not self._member.snapshot().error
+        seconds = min(self.period + _GRACE, _LONGEST_GOODBYE if is_patient else _GRACE)
+        deadline, self._beats = time.monotonic() + seconds, False
         if self._is_host:
-            self._board.post(self._rank, DONE, own)  # The others read it as they are dismissed.
+            self._post(DONE)  # The others read it as they are dismissed.
         while (seconds := deadline - time.monotonic()) > 0:
             notice = self._see(self._board.notice())
             if self._is_host or not self._is_open(notice):
-                if self._lead(seconds, is_leaving=True):
+                if self._lead(seconds, closing=self._member.token * self._is_host):
                     break
             elif notice.round != self._answered:
                 break  # Its leader is waiting for this rank, and takes the last post.
             else:
-                time.sleep(self._pace)
-        self._board.post(self._rank, DONE, own)
-
-    @property
-    def _pace(self) -> float:
-        return self.period / 8
-
-    def _lead(self, seconds: float, is_leaving: bool = False) -> bool:
-        """Hold a round. Return False if another rank has opened one first."""
-        closing = self._member.token if is_leaving and self._is_host else ""
-        notice = Notice(uuid.uuid4().hex[:16], True, closing, self._notice.findings)
-        if not self._board.replace_notice(notice):
-            return False
-        self._answered = self._see(notice).round
-        census = self._gather(notice, seconds, is_leaving)
-        found = self._member.judge(census) if census else []
-        if self._notice != notice:
-            return True  # Another rank has taken over.
-        published = [Published(notice.round, finding) for finding in found]
-        if published:
-            self._board.publish([*self._board.findings(), *published])
-        closed = replace(notice, is_open=False, findings=notice.round if found else notice.findings)
-        if self._board.replace_notice(closed):
-            for one in published:
-                self._learn(one, is_own=True)
-            self._see(closed)
-        return True
-
-    def _gather(self, notice: Notice, seconds: float, is_leaving: bool) -> Census | None:
-        """Return None if the round is cut short."""
-        own_process, began = processes.own_process(), time.monotonic()
-        awaited = dict.fromkeys((rank for rank in range(self._size) if rank != self._rank), b"")
-        snapshots, delays, silent = {}, {}, {}
-        while awaited:
-            latest, posts = self._board.posts(awaited)
-            if self._see(latest) != notice:
-                return None
-            elapsed = time.monotonic() - began
-            for rank, post in posts.items():
-                awaited[rank] = post
-                if snapshot := self._answer_in(post, notice):
-                    snapshots[rank], delays[rank] = snapshot, elapsed
-                    del awaited[rank]
-            # A rank that is overdue, or one of a few on a small job, may be seen to be dead.
-            if elapsed >= self.period or self._size <= 64:
-                for rank, post in list(awaited.items()):
-                    silence = self._silence(post, own_process)
-                    is_overdue = elapsed >= seconds and seconds > self.period
-                    if is_overdue or silence.state == processes.DEAD:
-                        silent[rank] = silence
-                        del awaited[rank]
-            if elapsed >= seconds or not awaited:
-                break
-            if is_leaving:
-                time.sleep(min(self._pace, max(0.002, elapsed)))
-            elif self._member.pause(self._pace):
-                return None
-        snapshots[self._rank], delays[self._rank] = self._member.snapshot(), 0.0
-        for rank in [r for r, one in snapshots.items() if one.token != self._member.token]:
-            silent[rank] = Silence(None, _MOVED_ON if self._member.token else _NOT_YET)
-            del snapshots[rank]
-        census = Census(self._size, snapshots, silent, delays)
-        self.hosts |= census.hosts
-        return census
-
-    def _answer_in(self, post: bytes, notice: Notice) -> Snapshot | None:
-        """A rank's last post answers every later round of its init. The host takes no other."""
-        if not board.answers(post, DONE, *([] if notice.closing else [notice.round])):
-            return None
-        snapshot = board.snapshot_in(post)
-        if snapshot and board.answers(post, DONE):
-            return snapshot if snapshot.token and snapshot.token == self._member.token else None
-        return snapshot
-
-    def _silence(self, post: bytes, own_process: Process) -> Silence:
-        last = board.snapshot_in(post)
-        if last is None or last.ended or last.token not in ("", self._member.token):
-            return Silence(None, _NOT_YET)
-        state = processes.state_of(last.process, own_process)
-        # Before init has ended, the post may be that of a process from before a restart.
-        is_stale = state == processes.DEAD and not self._member.token
-        return Silence(None, _NOT_YET) if is_stale else Silence(last, state)
+                time.sleep(self.period / 16)
+        if not self._is_host:
+            self._post(DONE)

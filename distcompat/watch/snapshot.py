@@ -9,6 +9,8 @@ ANY_PEER = -1
 """The peer of a recv from any source."""
 DDP, FROM_ANY = "ddp", "recv from any"
 """Signatures."""
+BLOCK = 32
+FIGURES = 3
 
 
 class Place(Name):
@@ -40,12 +42,70 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """What in the script a call stands for."""
+
+    module: str = ""
+    """The one that FSDP2 gathers."""
+    names: str = ""
+    """Those that its statement mentions."""
+    context: str = ""
+    """The same with the function's name, and for the calling statement too."""
+    path: str = ""
+    """For each frame from the outermost: its file, function, basic block and offset."""
+
+
+@dataclass(frozen=True)
+class Digests:
+    """Of a series of calls: how many there are, and digests of what they were."""
+
+    count: int = 0
+    last: int = 0
+    stride: int = 1
+    earlier: str = ""
+    """The digest as it was at the last few multiples of ``stride``, in 8 hex digits each."""
+
+    def at(self, count: int) -> str:
+        """Return the digest of the first ``count`` calls, or "" if that is not among these."""
+        if count == self.count:
+            return f"{self.last:08x}"
+        if self.stride < 1 or count % self.stride or count > self.count:
+            return ""
+        end = len(self.earlier) - 8 * (self.count // self.stride - count // self.stride)
+        return self.earlier[end - 8 : end] if end >= 8 else ""
+
+
+@dataclass(frozen=True)
+class Sums:
+    """The running total of a track's `Arrivals`' times, after each of the last few blocks."""
+
+    last: int = 0
+    totals: str = ""
+    """In 16 hex digits each."""
+
+    @property
+    def first(self) -> int:
+        return self.last + 1 - len(self.totals) // 16
+
+    def at(self, block: int) -> int:
+        start = 16 * (block - self.first)
+        try:
+            return int(self.totals[start : start + 16], 16)
+        except ValueError:
+            return 0
+
+
+@dataclass(frozen=True)
 class Channel:
     """The sends to one peer, or the recvs from it."""
 
-    count: int = 0
+    digests: Digests = Digests()
     latest: Call = Call()
     tag: int = 0
+
+    @property
+    def count(self) -> int:
+        return self.digests.count
 
 
 @dataclass(frozen=True)
@@ -55,13 +115,8 @@ class Track:
     label: str
     members: list[list[int]]
     """The global ranks, as the arguments of ranges."""
-    count: int
+    digests: Digests = Digests()
     """Of its collectives."""
-    digest: int = 0
-    """Of all their signatures."""
-    stride: int = 1
-    digests: str = ""
-    """The digest as it was at the last few multiples of ``stride``, in 8 hex digits each."""
     latest: Call = Call()
     at: int = 0
     """The backend's own count of calls as the latest began. It also counts those from C++."""
@@ -78,10 +133,21 @@ class Track:
     is_destroyed: bool = False
     sent: dict[int, Channel] = field(default_factory=dict)
     received: dict[int, Channel] = field(default_factory=dict)
+    sums: Sums = Sums()
+
+    @property
+    def count(self) -> int:
+        return self.digests.count
 
     @property
     def progress(self) -> tuple[int, int]:
         return self.count, self.since
+
+    @property
+    def calls_made(self) -> int:
+        """A number that grows with any call."""
+        channels = [*self.sent.values(), *self.received.values()]
+        return self.count + self.at + self.since + sum(channel.count for channel in channels)
 
     @property
     def is_in_ddp(self) -> bool:
@@ -97,15 +163,6 @@ class Track:
         for run in self.members:
             if len(run) == 3 and run[0] >= 0 and run[2] > 0:
                 yield from range(run[0], min(run[1], size), run[2])
-
-    def digest_at(self, count: int) -> str:
-        """Return the digest of the first ``count`` calls, or "" if that is not among those sent."""
-        if count == self.count:
-            return f"{self.digest:08x}"
-        if self.stride < 1 or count % self.stride or count > self.count:
-            return ""
-        end = len(self.digests) - 8 * (self.count // self.stride - count // self.stride)
-        return self.digests[end - 8 : end] if end >= 8 else ""
 
 
 @dataclass(frozen=True)
@@ -123,7 +180,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Window:
-    """The latest collectives of a track."""
+    """The latest calls of a track or a channel."""
 
     first: int
     calls: list[int]
@@ -132,11 +189,42 @@ class Window:
 
 
 @dataclass(frozen=True)
+class Arrivals(Window):
+    """The latest of a track's collectives and of DDP's forward passes."""
+
+    times: list[int]
+    """In microseconds, by this rank's clock."""
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Of some replicated parameters, at one moment."""
+
+    steps: int
+    figures: list[float]
+    """`FIGURES` for each parameter."""
+    causes: dict[int, str]
+    """Why one may have drifted, by its index. The cause at -1 is for all."""
+
+
+@dataclass(frozen=True)
+class Clock:
+    is_known: bool = False
+    offset: float = 0.0
+    """Seconds by which it is ahead of rank 0's."""
+    error: float = 0.0
+
+
+@dataclass(frozen=True)
 class Details:
     """What is read only once something is wrong."""
 
     calls: list[Call] = field(default_factory=list)
+    origins: list[Origin] = field(default_factory=list)
+    """One for each of the calls."""
     windows: dict[str, Window] = field(default_factory=dict)
+    arrivals: dict[str, Arrivals] = field(default_factory=dict)
+    measures: dict[str, Measure] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     """The latest calls on all tracks, in the order in which they were made."""
     stack: list[str] = field(default_factory=list)
@@ -187,6 +275,20 @@ class Snapshot:
     """By torch's name for the group."""
     neighbours: dict[int, str] = field(default_factory=dict)
     """What /proc says of a few other ranks on its host."""
+    clock: Clock = Clock()
+    steps: int = 0
+    """The most that one of its optimizers has made."""
+    step_site: str = ""
+    families: list[str] = field(default_factory=list)
+    """The collectives by which it has moved tensors, such as "all_reduce"."""
+    has_unseen_calls: bool = False
+    """It may have moved tensors in some other way."""
+    replicas: dict[str, str] = field(default_factory=dict)
+    """The digest of each of ``Details.measures``."""
+    checked_replicas: list[str] = field(default_factory=list)
+    """The keys of those that the latest ``check()`` has measured."""
+    checks: dict[str, int] = field(default_factory=dict)
+    """By track, how often it has called ``check()``."""
     details: str = ""
     """`Details`, packed."""
 
@@ -196,7 +298,7 @@ class Snapshot:
 
     def awaited_call(self) -> Step | None:
         """Return the call that its thread appears to be waiting for, going by this rank alone."""
-        if self.place is Place.BACKWARD:
+        if self.place is Place.BACKWARD or self.has_failed:
             for name, track in self.tracks.items():
                 if track.is_in_ddp:
                     return Step(name, track.count, track.ddp_call)
@@ -211,14 +313,6 @@ class Snapshot:
             return Step(self.latest.track, own.count, own.ddp_call)
         return self.latest if self.latest.index else None
 
-    def calls_made(self, name: str) -> int:
-        """Return a number that grows with any call on a track."""
-        track = self.tracks.get(name)
-        if track is None:
-            return 0
-        channels = [*track.sent.values(), *track.received.values()]
-        return track.count + track.at + track.since + sum(channel.count for channel in channels)
-
 
 @dataclass(frozen=True)
 class Silence:
@@ -227,6 +321,10 @@ class Silence:
     last: Snapshot | None = None
     state: str = ""
     """What is known of its process, such as "is stopped"."""
+
+
+def channel_name(track: str, source: int, target: int) -> str:
+    return f"{track}/{source}>{target}"
 
 
 def as_runs(ranks: Iterable[int]) -> list[list[int]]:

@@ -109,7 +109,7 @@ def _standing(innermost: FrameType) -> Standing:
         return Standing(Place.WAIT)
     if sites.is_standard(innermost):  # Such as a queue's get. Only ours is a wait for a call.
         outer = next((frame for frame in frames if not sites.is_standard(frame)), innermost)
-        if sites.package_of(outer) != "distcompat":
+        if sites.package_of(outer) != "distcompat" or outer.f_code.co_name == "check":
             return Standing()
         return Standing(Place.CALL if is_in_c10d else Place.WAIT)
     # An op's own frames, such as those of torch.ops, do not name it. Its caller's line does.

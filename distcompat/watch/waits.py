@@ -61,7 +61,8 @@ class Waits:
         snapshot = self._census.snapshots[rank]
         latest = snapshot.latest
         is_latest = latest.track == name and latest.source == latest.target
-        is_in_it = is_latest and (snapshot.place is Place.CALL or snapshot.has_failed)
+        has_failed_in_it = snapshot.has_failed and not track.is_in_ddp
+        is_in_it = is_latest and (snapshot.place is Place.CALL or has_failed_in_it)
         call = track.latest
         if (not is_in_it or track.count == 1) and track.is_in_ddp:
             is_latest = snapshot.place is Place.BACKWARD
@@ -90,7 +91,7 @@ class Waits:
         snapshot = snapshot or census.silent[rank].last
         if snapshot and (name in snapshot.tracks or snapshot.has_more_tracks):
             return snapshot.tracks.get(name)
-        return Track("", [], 0)
+        return Track("", [])
 
     def _for_peers(self, rank: int, name: str, track: Track) -> Iterator[Wait]:
         latest = self._census.snapshots[rank].latest

@@ -17,14 +17,19 @@ from typing import Any
 from distcompat.c10d import process_groups, stores
 from distcompat.c10d.stores import Address, StoreGoneError
 from distcompat.environment.settings import Settings
-from distcompat.errors import summarize
-from distcompat.watch import alone, judge, last_words, processes, stacks
+from distcompat.errors import MismatchError, summarize
+from distcompat.watch import alone, last_words, processes, stacks
 from distcompat.watch.board import Board
 from distcompat.watch.census import SOON, Census
+from distcompat.watch.drift import different_replicas
 from distcompat.watch.findings import Finding, FindingId, Results
+from distcompat.watch.history import Log
+from distcompat.watch.judge import judge
 from distcompat.watch.observer import Observer
+from distcompat.watch.pace import pace
 from distcompat.watch.recorder import Recorder
-from distcompat.watch.rounds import Rounds, period_for
+from distcompat.watch.rounds import Check, Rounds, period_for
+from distcompat.watch.schedule import Schedule
 from distcompat.watch.snapshot import Snapshot
 from distcompat.watch.tracks import GroupTracks
 
@@ -32,34 +37,43 @@ logger = logging.getLogger("distcompat")
 
 _TICK = 0.1
 _FOR_A_NAME = 1.0
-_FROZEN_AFTER = 5.0
-_ROUTINE, _WHILE_WAITING = 5.0, 10.0
-"""The most seconds between rounds, while calls are being made and while a rank waits."""
+_FROZEN_AFTER = 3.0
 _MOST_FINDINGS = 100
+_AWAY = (FindingId.LATE_RANK, FindingId.SILENT_RANK)
+_MISMATCHES = (FindingId.CALLS_DIFFER, FindingId.REPLICAS_DIFFER)
 
 
 class Watch:
     def __init__(
         self, recorder: Recorder, rank: int, size: int, settings: Settings, results: Results
     ) -> None:
-        self.rank, self.size, self.token = rank, size, ""
+        self.rank, self.size, self.token, self.results = rank, size, "", results
         self.known_hangs: tuple[str, ...] = ()
         self.tracks = GroupTracks(recorder, rank)
         self.observer = Observer(recorder, rank)
-        self._recorder, self._settings, self._results = recorder, settings, results
-        self._pid, self._began = os.getpid(), time.monotonic()
-        self._address: Address | None = None
+        self._schedule = Schedule(self.observer, settings.stall)
+        self._recorder, self._settings = recorder, settings
         self._board: Board | None = None
         self._rounds: Rounds | None = None
+        self._is_store_on_rank_0 = False
+        self._connecting_since = 0.0
         self._threads: list[threading.Thread] = []
-        self._leaving, self._stopped = threading.Event(), threading.Event()
-        self._reported: set[str] = set()
+        self._stopped = threading.Event()
+        self._reported: dict[str, Finding] = {}
+        self._raised: set[str] = set()
         self._awaited: list[Finding] = []
-        self._told: tuple[object, float, bool] = (None, 0.0, False)
-        """This rank's progress, wait and failure as of its last snapshot."""
+        self._checks: dict[str, int] = {}
         self._lock, self._leave_lock = threading.RLock(), threading.RLock()
         self._fatal_at = 0.0
         results.limit, results.hosts = "", {rank: self.observer.process.host}
+
+    @property
+    def is_on(self) -> bool:
+        return not self._stopped.is_set()
+
+    @property
+    def has_store(self) -> bool:
+        return self._rounds is not None
 
     def start(self, store: Any) -> None:
         self._recorder.start(self.tracks)
@@ -67,18 +81,20 @@ class Watch:
         if self.size == 1:
             return
         try:
-            self._address = address = stores.address_of(store, self.size)
+            address = stores.address_of(store, self.size)
         except StoreGoneError as error:
             self._lose_store(str(error))
             return
+        self._is_store_on_rank_0, self._schedule.only_grows = (
+            address.is_on_rank_0,
+            address.only_grows,
+        )
+        self._rounds = rounds = Rounds(self, address)
         is_named, held = threading.Event(), [store]
-        self._spawn("exchange", lambda: self._exchange(held, address, is_named))
+        self._connecting_since = time.monotonic()
+        self._spawn("exchange", lambda: self._exchange(rounds, held, address, is_named))
         # The job's own connection serves that one call, and init is about to hold it.
         is_named.wait(_FOR_A_NAME)
-
-    @property
-    def has_store(self) -> bool:
-        return self._address is not None
 
     def _spawn(self, name: str, work: Callable[[], None]) -> None:
         def guarded() -> None:
@@ -87,109 +103,111 @@ class Watch:
             except Exception as error:
                 self.give_up(error)
 
-        thread = threading.Thread(
-            target=guarded, name=f"{stacks.THREAD_PREFIX}-{name}", daemon=True
-        )
+        name = f"{stacks.THREAD_PREFIX}-{name}"
+        thread = threading.Thread(target=guarded, name=name, daemon=True)
         thread.start()
         self._threads.append(thread)
 
     def give_up(self, error: Exception) -> None:
         """Say so once, and stop. The job goes on."""
-        if not self._stopped.is_set():
+        if self.is_on:
             self._stop()
-            self._results.limit = f"it has stopped on this rank ({summarize(error)})"
-            logger.warning(
-                "distcompat: the watch has stopped on rank %d (%s).", self.rank, summarize(error)
-            )
+            self.results.limit = f"it has stopped on rank {self.rank} ({summarize(error)})"
+            logger.warning("distcompat: the watch has failed, and %s.", self.results.limit)
 
     def _stop(self) -> None:
         self._stopped.set()
-        self._leaving.set()
+        if self._rounds:
+            self._rounds.leave()
         if self._recorder.tracks is self.tracks:
             self._recorder.start(None)
 
-    def _exchange(self, held: list[Any], address: Address, is_named: threading.Event) -> None:
+    def _exchange(
+        self, rounds: Rounds, held: list[Any], address: Address, is_named: threading.Event
+    ) -> None:
         """``held``: the job's store, which is let go of at once, as its server may end with it."""
         try:
             # Several jobs may share a store under prefixes, which a new connection does not have.
-            drawn, key = uuid.uuid4().hex[:16], f"distcompat/watch/{self.size}"
-            name = bytes(held.pop().compare_set(key, "", drawn)).hex()[:32]
+            drawn, key = uuid.uuid4().bytes.hex()[:16], f"distcompat/watch/{self.size}"
+            name = bytes(held.pop().compare_set(key, "", drawn))[:16].hex()
             is_named.set()
             with contextlib.closing(address.connect()) as connection:
-                self._board = board = Board(connection, name)
+                self._board, self._connecting_since = Board(connection, name), 0.0
                 if name == drawn.encode().hex():
-                    board.lay_out(self.size)
-                self._rounds = Rounds(self, board, address, self.rank, self.size)
-                self._results.hosts = self._rounds.hosts = self._results.hosts
-                self._rounds.run()
+                    self._board.lay_out(self.size)
+                rounds.run(self._board)
         except StoreGoneError as error:
             self._lose_store(str(error))
         except (RuntimeError, OSError) as error:
             self._lose_store(f"the store cannot be reached ({summarize(error)})")
         finally:
             is_named.set()
-            self._board = None
+            self._connecting_since = 0.0
 
     def _lose_store(self, reason: str) -> None:
-        self._results.limit = reason
-        if self.rank == (1 if self._address and self._address.is_on_rank_0 else 0):
-            logger.info("distcompat: %s", alone.limit(reason))
+        if not self.observer.ended or self.observer.has_failed:
+            self.results.limit = reason
+            if self.rank == int(self._is_store_on_rank_0):
+                logger.info("distcompat: %s", alone.limit(reason))
 
     # What the exchange asks of its rank.
 
-    def pause(self, seconds: float) -> bool:
-        return self._leaving.wait(seconds)
-
-    def snapshot(self) -> Snapshot:
-        own = self.observer.snapshot()
-        self._told = self.observer.progress, own.waited, own.has_failed
-        neighbours = {}
-        if self._rounds and (own.waited or own.has_failed):
-            for rank, other in list(self._rounds.others.items()):
-                neighbours[rank] = processes.state_of(other.process, own.process)
-        return replace(own, token=self.token, created=self.tracks.created, neighbours=neighbours)
+    def snapshot(self, is_answer: bool = False) -> Snapshot:
+        if not self.is_on:  # What it has recorded is no longer whole.
+            return Snapshot(self.observer.process, self.token, has_more_tracks=True)
+        own, rounds = self.observer.snapshot(), self._rounds
+        if is_answer:
+            self.observer.note_answer()
+            self._schedule.note_answer()
+        own = replace(own, token=self.token, created=self.tracks.created, checks=self._checks)
+        if rounds is None:
+            return own
+        near = dict(rounds.others) if own.waited or own.has_failed else {}
+        states = {rank: processes.state_of(one.process, own.process) for rank, one in near.items()}
+        return replace(own, neighbours=states, clock=rounds.clock())
 
     def wants_round(self, idle: float) -> bool:
-        observer, (progress, waited, has_failed) = self.observer, self._told
-        is_new = observer.progress != progress
-        if observer.has_failed and (is_new or not has_failed):
-            return True
-        only_grows = bool(self._address and self._address.only_grows)
-        if observer.may_be_waiting:
-            told, marks = 0.0 if is_new else waited, (SOON, self._settings.stall)
-            if any(told < mark <= observer.waited for mark in marks):
-                return True
-            gap = max(_WHILE_WAITING, observer.waited if only_grows else 0)
-            if observer.waited > min(marks) and idle > gap:
-                return True
-        # Most faults are there from the first step, so the first calls are compared soonest.
-        age = time.monotonic() - self._began
-        return is_new and idle >= (age / 2 if only_grows else min(age / 100, _ROUTINE))
+        return self._schedule.wants_round(idle)
 
     def judge(self, census: Census) -> list[Finding]:
-        census.stall, census.known_hangs = self._settings.stall, self.known_hangs
-        if self._stopped.is_set() or len(self._reported) >= _MOST_FINDINGS:
+        if not self.is_on or len(self._reported) >= _MOST_FINDINGS:
             return []
-        return judge.judge(census, self._reported)
+        census.stall, census.known_hangs = self._settings.stall, self.known_hangs
+        census.parameter_name = self.observer.replicas.name
+        shares, slow = pace(census)
+        self.results.shares = shares or self.results.shares
+        is_news = slow is not None and slow.key not in self._reported
+        return judge(census, self._reported) + ([slow] if slow and is_news else [])
+
+    def keys_to_raise(self, census: Census, found: list[Finding]) -> list[str]:
+        """Each finding is raised once. Replicas that still differ are raised again."""
+        findings = self._unraised(found)
+        if different_replicas(replace(census, parameter_name=lambda *_: ""), only_checked=True):
+            findings += [one for one in self._reported.values() if _is_of_replicas(one)]
+        return [finding.key for finding in findings]
+
+    def _unraised(self, found: list[Finding]) -> list[Finding]:
+        known = [*self._reported.values(), *found]
+        return [
+            f for f in known if f.id in _MISMATCHES and f.is_proved and f.key not in self._raised
+        ]
 
     def learn(self, finding: Finding, is_own: bool) -> None:
         with self._lock:
-            is_new = finding.key not in self._reported
-            if is_new and len(self._reported) < _MOST_FINDINGS:
-                self._reported.add(finding.key)
-                self._results.findings = [*self._results.findings, finding][-_MOST_FINDINGS:]
+            if finding.key not in self._reported and len(self._reported) < _MOST_FINDINGS:
+                self._reported = {**self._reported, finding.key: finding}
+                self.results.findings = [*self.results.findings, finding][-_MOST_FINDINGS:]
                 if is_own:
                     logger.warning("distcompat: %s", finding)
-                self._results.on_finding()
+                self.results.on_finding()
                 if finding.ranks[:1] == [self.rank] and finding.id in _AWAY:
                     self._awaited.append(finding)
             if finding.is_proved and self._settings.watch == "abort" and not self._fatal_at:
                 if is_own:
                     logger.error("distcompat: ending the job, as DISTCOMPAT_WATCH=abort asks.")
-                # The others must have read of it before the store, or this rank's log, goes.
-                is_host = self.rank == 0 and self._address and self._address.is_on_rank_0
-                delay = period_for(self.size) + 1 if is_host else _TICK
-                self._fatal_at = time.monotonic() + delay
+                # The others must have read of it before the store goes, and rank 0 must have
+                # written its report before the launcher ends it.
+                self._fatal_at = time.monotonic() + period_for(self.size) + 1
 
     # The thread that looks.
 
@@ -200,84 +218,106 @@ class Watch:
                 raise self._recorder.failure
             if self.token and not self.observer.ended and process_groups.default_group() is None:
                 self.observer.end("has destroyed or aborted the group", None)  # Past our wrapper.
-                self.leave()
+                return self.leave()
             self.observer.look()
             self._announce_arrival()
             if self._fatal_at and time.monotonic() > self._fatal_at:
                 _abort()
             is_held = self.observer.waited >= min(SOON, self._settings.stall)
             if (is_held or self.observer.has_failed) and time.monotonic() > judged + 1:
-                judged = time.monotonic()
-                self._judge_alone()
+                judged = time.monotonic() * self._judge_alone()
+        return None
 
     def _announce_arrival(self) -> None:
         with self._lock:
             for finding in list(self._awaited):
-                own = self.observer.snapshot() if finding.awaited else None
                 counts = finding.awaited.items()
-                if own is None or any(own.calls_made(name) > n for name, n in counts):
+                if not counts or any(self.observer.calls_made(name) > n for name, n in counts):
                     self._awaited.remove(finding)
-                    what = "has arrived" if own else "answers again"
+                    what = "has arrived" if counts else "answers again"
                     logger.warning("distcompat: rank %d %s.", self.rank, what)
 
     @property
     def _frozen_for(self) -> float:
-        since = self._board.calling_since if self._board else 0.0
+        since = self._board.calling_since if self._board else self._connecting_since
         return time.monotonic() - since if since else 0.0
 
-    def _judge_alone(self) -> None:
-        reason = self._results.limit
-        if not reason and self._frozen_for > min(_FROZEN_AFTER, self._settings.stall):
+    def _judge_alone(self) -> bool:
+        """Return False if the store still serves."""
+        reason, rounds = self.results.limit, self._rounds
+        if not reason and self._frozen_for > _FROZEN_AFTER:
             reason = "the store does not answer"
-        if reason and self.size > 1:
-            is_on_rank_0 = bool(self._address and self._address.is_on_rank_0)
-            host = self._rounds.others.get(0) if self._rounds and is_on_rank_0 else None
-            census = alone.census_of(self.rank, self.size, self.snapshot(), host)
-            census.stall = self._settings.stall
-            for finding, is_own in alone.findings(census, self.rank, reason, self._reported):
-                self.learn(finding, is_own)
+        if not reason:
+            return False
+        host = rounds.others.get(0) if rounds and self._is_store_on_rank_0 else None
+        census = alone.census_of(self.rank, self.size, self.snapshot(), host)
+        census.stall = self._settings.stall
+        for finding, is_own in alone.findings(census, self.rank, reason, self._reported):
+            self.learn(finding, is_own)
+        return True
 
     # The rank's own threads.
+
+    def check(self, log: Log, patience: float) -> bool:
+        """Compare all that a track's members have done so far, and raise `MismatchError` on all.
+
+        Return False if not all of them have come within ``patience`` seconds.
+        """
+        number = self._checks.get(log.name, 0) + 1
+        check = Check(log.name, log.members, number, time.monotonic() + patience)
+        can_ask = self._rounds is not None and len(log.members) > 1 and self._threads[-1].is_alive()
+        if self._rounds and can_ask:
+            self.observer.replicas.measure_now(f"{log.name}/{number}")
+            self._checks = {**self._checks, log.name: number}
+            self._rounds.ask(check)
+            while not check.is_over.wait(_TICK) and self._is_worth_waiting():
+                pass
+        findings = self._unraised([])
+        if check.verdict:
+            findings = [self._reported[key] for key in check.verdict.keys if key in self._reported]
+        if findings:
+            self._raised.update(finding.key for finding in findings)
+            raise MismatchError(str(findings[0]), findings[0].ranks)
+        return bool(check.verdict or self.results.limit or not can_ask)
+
+    def _is_worth_waiting(self) -> bool:
+        return self._threads[-1].is_alive() and self._frozen_for < _FROZEN_AFTER
 
     def leave(self) -> None:
         """Tell the others, have the last calls compared, and end both threads."""
         with self._leave_lock:
-            if self._pid == os.getpid() and not self._stopped.is_set():
-                self._leave()
+            try:
+                self.observer.end("has left the job", None)
+                if self._rounds:
+                    self._rounds.leave()
+                    while self._is_worth_waiting() and self._threads[-1] is not _this_thread():
+                        self._threads[-1].join(_TICK)
+                if self.is_on:
+                    self._announce_arrival()
+                if self.is_on and self.observer.has_failed:
+                    self._judge_alone()
+                if self._fatal_at:
+                    _abort()
+            finally:
+                self._stop()
+                self._rounds = self._board = None
         for thread in self._threads[:1]:
-            if thread is not threading.current_thread():
+            if thread is not _this_thread():
                 thread.join(_FROZEN_AFTER)
-        self._rounds = self._address = None
-
-    def _leave(self) -> None:
-        try:
-            self.observer.end("has left the job", None)
-            self._leaving.set()
-            for thread in self._threads[1:]:
-                while thread.is_alive() and self._is_worth_waiting():
-                    thread.join(_TICK)
-            self._announce_arrival()
-            if self.observer.has_failed:
-                self._judge_alone()
-            if self._fatal_at:
-                _abort()
-        finally:
-            self._stop()
-
-    def _is_worth_waiting(self) -> bool:
-        if self._board is None:  # It is still connecting, or has just ended.
-            return time.monotonic() < self._began + _FROZEN_AFTER or self._rounds is not None
-        return self._frozen_for < _FROZEN_AFTER / 2
 
 
-_AWAY = (FindingId.LATE_RANK, FindingId.SILENT_RANK)
+_this_thread = threading.current_thread
+
+
+def _is_of_replicas(finding: Finding) -> bool:
+    return finding.id is FindingId.REPLICAS_DIFFER and finding.is_proved
 
 
 def _abort() -> None:
     for stream in (sys.stdout, sys.stderr):
         # The job's own thread may be stuck while it holds the stream's lock.
-        flushing = threading.Thread(target=stream.flush, daemon=True)
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(RuntimeError, AttributeError):
+            flushing = threading.Thread(target=stream.flush, daemon=True)
             flushing.start()
             flushing.join(1)
     os._exit(1)

@@ -1,0 +1,98 @@
+"""What the calls of one kind, from one line, have in common. It is worked out once for them all."""
+
+import dis
+import functools
+import zlib
+from dataclasses import dataclass, field
+from enum import Enum
+from types import CodeType
+from typing import Any
+
+from distcompat.environment.secrets import clean
+from distcompat.watch.snapshot import Call, Origin
+
+Path = tuple[tuple[CodeType, int], ...]
+"""The frames outside torch, each with its offset, the innermost first."""
+
+_ENDS_A_STATEMENT = ("POP_TOP", "STORE_", "RESUME", "RETURN", "RAISE", "RERAISE")
+_LEAVES = ("RETURN", "RAISE", "RERAISE")
+_MOST_NAMES, _LONGEST_NAME = 8, 32
+
+
+class Role(Enum):
+    COLLECTIVE = 0
+    SEND = 1
+    RECV = 2
+    DDP = 3
+    """No call, but a sign that DDP's C++ is about to make some."""
+    NONE = 4
+    """Nothing that another rank has to match."""
+
+
+@dataclass(eq=False)
+class Kind:
+    log: Any
+    """The `history.Log` of its track."""
+    call: Call
+    role: Role = Role.COLLECTIVE
+    peer: int = 0
+    tag: int = 0
+    last_words: bytes = b""
+    moves_count: bool = False
+    """It moves the backend's count on some members only, as a send does on gloo."""
+    path: Path = ()
+    """It also keeps alive the code objects whose ids are in the kind's key."""
+    module: str = ""
+    """The one that FSDP2 gathers."""
+    by_module: "dict[str, Kind] | None" = field(default=None, repr=False)
+    """Set for FSDP2's gathers, which all come from one line."""
+
+    @functools.cached_property
+    def origin(self) -> Origin:
+        return Origin(self.module, *_read_path(self.path))
+
+    @functools.cached_property
+    def identity(self) -> bytes:
+        """What goes into a digest. Ranks whose digests are equal need no closer look."""
+        if self.role is not Role.COLLECTIVE:
+            return self.call.signature.encode()
+        text = f"{self.call.signature}|{self.module}|{self.origin.context}"
+        return text.encode(errors="replace")
+
+
+@functools.lru_cache(maxsize=1024)
+def _read_path(path: Path) -> tuple[str, str, str]:
+    """Return an `Origin`'s fields but the first."""
+    statements = [_statement(code, offset) for code, offset in path]
+    context = "; ".join(
+        f"{code.co_name} {names}"
+        for (code, _), (names, _) in zip(path[:2], statements, strict=False)
+    )
+    steps = [
+        f"{zlib.crc32(repr(code.co_filename).encode()):x}.{code.co_firstlineno}.{block}.{offset}"
+        for (code, offset), (_, block) in zip(path, statements, strict=True)
+    ]
+    return statements[0][0] if path else "", context, " ".join(reversed(steps))
+
+
+@functools.lru_cache(maxsize=1024)
+def _statement(code: CodeType, offset: int) -> tuple[str, int]:
+    """Return the names that a call's statement mentions, and the number of its basic block."""
+    names: list[str] = []
+    block = 0
+    for instruction in dis.get_instructions(code):
+        if instruction.offset > offset:
+            break
+        jumps = instruction.opcode in dis.hasjrel or instruction.opname.startswith(_LEAVES)
+        block += jumps + instruction.is_jump_target
+        if jumps or instruction.opname.startswith(_ENDS_A_STATEMENT):
+            names = []
+        elif instruction.opname.startswith("LOAD_"):
+            loaded = instruction.argval
+            names += filter(_is_a_name, loaded if isinstance(loaded, tuple) else [loaded])
+    return clean(" ".join(names[-_MOST_NAMES:])), block
+
+
+def _is_a_name(loaded: object) -> bool:
+    """A constant counts if it looks like one, as in ``metrics["loss"]``."""
+    return isinstance(loaded, str) and loaded.isidentifier() and len(loaded) <= _LONGEST_NAME

@@ -1,0 +1,187 @@
+"""Measuring, now and then, the parameters that torch means to be equal on several ranks.
+
+That is done as an optimizer's step begins, when every wrapper of the previous step has finished.
+The figures are summed on the device, and read at a later step, once they have arrived.
+"""
+
+import collections
+import contextlib
+import hashlib
+import math
+import sys
+import threading
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distcompat.c10d import devices, replication, transfers
+from distcompat.c10d.replication import Replica
+from distcompat.watch import sites
+from distcompat.watch.recorder import Recorder
+from distcompat.watch.snapshot import FIGURES, Measure
+
+_EARLY, _EVERY = (0, 1, 3, 7, 15, 31, 47), 64
+"""After how many steps the parameters are measured."""
+_MOST_MEASURES, _MOST_PARAMETERS, _ANSWERS = 32, 4096, 3
+_NOT_FINITE = 1e300
+_BYPASSED = (
+    "No forward pass has gone through DDP, so no gradient was averaged. Call the DDP wrapper "
+    "itself, and not its .module or the model that it was given."
+)
+_CHANGED = (
+    "It was moved, cast or replaced after the model was wrapped in DDP, which then no longer "
+    "averages its gradient. Do that before wrapping."
+)
+
+
+@dataclass
+class _Stepper:
+    steps: int = 0
+    number: int | None = None
+    """Among this rank's optimizers that have replicas."""
+    is_nested: bool = False
+    """Another optimizer steps it, which may give each rank a different part."""
+
+
+@dataclass
+class _Reading:
+    key: str
+    steps: int
+    causes: dict[int, str]
+    parameters: list["weakref.ref[Tensor]"]
+    copy: transfers.HostCopy | None
+    measure: Measure | None = None
+    digest: str = ""
+    answers: int = 0
+
+
+class Replicas:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._steppers: weakref.WeakKeyDictionary[Any, _Stepper] = weakref.WeakKeyDictionary()
+        self._numbered = 0
+        self._readings: collections.deque[_Reading] = collections.deque(maxlen=_MOST_MEASURES)
+        self._pending: list[_Reading] = []
+        self._lock = threading.Lock()
+        self.steps = 0
+        """The most that any optimizer has made."""
+        self.site = ""
+        self.serial = 0
+        """Grows with each new measure."""
+        self.checked: list[str] = []
+
+    def before_step(self, optimizer: Any) -> None:
+        stepper = self._steppers.get(optimizer)
+        if stepper is None:
+            stepper = self._steppers[optimizer] = _Stepper(is_nested=replication.is_in_two_steps())
+            self.site = self.site or sites.site_of(sys._getframe())
+        self._recorder.models.note_step()
+        if self._pending:
+            self.collect()
+        steps = stepper.steps
+        stepper.steps, self.steps = steps + 1, max(self.steps, steps + 1)
+        if (steps in _EARLY or not steps % _EVERY) and not stepper.is_nested:
+            self.serial += steps < 3 * _EVERY  # Even with no replicas, there is news of steps.
+            self._measure_optimizer(optimizer, stepper, steps, "step")
+
+    def measure_now(self, occasion: str) -> None:
+        """Measure all of them, and wait for the figures."""
+        keys = []
+        for optimizer, stepper in list(self._steppers.items()):
+            if not stepper.is_nested:
+                keys += self._measure_optimizer(optimizer, stepper, stepper.steps, occasion)
+        models = self._recorder.models
+        keys += self._measure(models.replicas(models.unstepped()), f"ddp/{occasion}", self.steps)
+        self.collect(waits=True)
+        self.checked = keys
+
+    def _measure_optimizer(
+        self, optimizer: Any, stepper: _Stepper, steps: int, occasion: str
+    ) -> list[str]:
+        parameters = [one for group in optimizer.param_groups for one in group["params"]]
+        found = self._recorder.models.replicas(parameters)
+        if found and stepper.number is None:
+            stepper.number = self._numbered = self._numbered + 1
+        return self._measure(found, f"{stepper.number}/{occasion}/{steps}", steps)
+
+    def _measure(self, found: Iterable[Replica], occasion: str, steps: int) -> list[str]:
+        by_place: dict[object, list[Replica]] = {}
+        for replica in found:
+            by_place.setdefault((replica.ranks, replica.local.device), []).append(replica)
+        keys = []
+        for alike in by_place.values():
+            alike, device = alike[:_MOST_PARAMETERS], alike[0].local.device
+            if devices.is_capturing(device.type):
+                continue
+            # Two ranks' figures are compared only if both have come equally far on the wire.
+            layout = [(one.name, *one.local.shape) for one in alike]
+            facts = alike[0].ranks, layout, occasion, self._position(alike[0], device)
+            key = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+            causes = {i: _CHANGED for i, one in enumerate(alike) if one.has_changed}
+            if steps and alike[0].forwards == 0:
+                causes[-1] = _BYPASSED
+            copy = transfers.HostCopy(_figures([one.local for one in alike]))
+            parameters = [weakref.ref(one.parameter) for one in alike]
+            self._pending.append(_Reading(key, steps, causes, parameters, copy))
+            keys.append(key)
+        self.collect()
+        return keys
+
+    def _position(self, replica: Replica, device: torch.device) -> tuple[object, ...]:
+        tracks = self._recorder.tracks
+        logs = [tracks.log_for(id(group), device) for group in replica.groups] if tracks else []
+        return replica.forwards, *(log.counter() - log.skew for log in logs if log)
+
+    def collect(self, waits: bool = False) -> None:
+        """Take the figures that have arrived. Only the job's own threads may ask a device."""
+        for reading in list(self._pending):
+            values = reading.copy.result(waits) if reading.copy else None
+            if values is None:
+                continue
+            with contextlib.suppress(ValueError):
+                self._pending.remove(reading)
+            figures = [one if math.isfinite(one) else _NOT_FINITE for one in values.tolist()]
+            reading.measure, reading.copy = Measure(reading.steps, figures, reading.causes), None
+            reading.digest = hashlib.sha256(repr(figures).encode()).hexdigest()[:8]
+            with self._lock:
+                self._readings.append(reading)
+                self.serial += 1
+
+    def tell(self) -> tuple[dict[str, str], dict[str, Measure]]:
+        """Return the digests and the measures, by key."""
+        with self._lock:
+            readings = [one for one in self._readings if one.answers < _ANSWERS]
+            readings = list(self._readings)[-max(len(readings), 2, len(self.checked)) :]
+        digests = {one.key: one.digest for one in readings}
+        return digests, {one.key: one.measure for one in readings if one.measure}
+
+    def note_answer(self) -> None:
+        with self._lock:
+            for reading in self._readings:
+                reading.answers += 1
+
+    def name(self, key: str, index: int) -> str:
+        """Return a parameter's name, or "" if this rank has no such one."""
+        with self._lock:
+            found = [one.parameters for one in self._readings if one.key == key]
+        parameter = found[0][index]() if found and index < len(found[0]) else None
+        return "" if parameter is None else replication.name_of(parameter, self._recorder.models)
+
+
+def _figures(tensors: list[Tensor]) -> Tensor:
+    """Return each tensor's `FIGURES`: the sums of its two halves, and its norm.
+
+    One sum would miss a softmax layer's drift, since that layer's gradients sum to zero.
+    """
+    figures: list[Tensor] = []
+    with torch.no_grad():
+        for tensor in tensors:
+            rows = tensor.reshape(1) if not tensor.dim() else tensor
+            dtype = torch.float32 if rows.element_size() <= 4 else None
+            figures += [half.sum(dtype=dtype) for half in rows.tensor_split(FIGURES - 1)]
+            figures.append(torch.linalg.vector_norm(rows, dtype=dtype))
+        return torch.stack([figure.float() for figure in figures])
