@@ -33,6 +33,9 @@ def start(rank, stack):
         ranks.init()
         return torch.device("cpu")
     if stack == "sim":
+        from accelerator import transport
+
+        transport.hangs_on_a_mismatch = True
         on_device.start(rank, "rccl healthy")
         return torch.device("sim", rank)
     on_nccl.start(rank, device_set="device_id")
@@ -42,7 +45,9 @@ def start(rank, stack):
 def hang(function, size, finding_id, stack="gloo", *args, env=(), **keywords):
     on = on_device if stack == "sim" else ranks
     env = QUICK | dict(env)
-    messages = watched.run(function, size, stack, *args, until=finding_id, env=env, on=on, **keywords)
+    messages = watched.run(
+        function, size, stack, *args, until=finding_id, env=env, on=on, **keywords
+    )
     return only(messages, finding_id)
 
 
@@ -129,9 +134,8 @@ def all_receive_first(rank, stack):
     value.sum().item()
 
 
-@pytest.mark.parametrize("stack", STACKS[:1])
-def test_a_ring_of_recvs_is_named_without_its_bystander(stack):
-    found = hang(all_receive_first, 4, "deadlock", stack)
+def test_a_ring_of_recvs_is_named_without_its_bystander():
+    found = hang(all_receive_first, 4, "deadlock")
     assert "ranks 0-2 wait for each other." in found
     assert side(found, "rank 2").startswith("waiting for rank 0 in recv of 4 float32 from rank 0")
 
@@ -209,8 +213,7 @@ def one_leaves(rank, stack, how):
         try:
             raise ValueError("no shard at https://me:hunter2@example.org/data")
         finally:
-            threading.Timer(600, lambda held=group: None).start()  # Its sockets stay open.
-            dist.destroy_process_group()
+            dist.destroy_process_group()  # Its sockets stay open, since the group is still held.
             forever()
     forever()
 

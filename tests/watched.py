@@ -43,7 +43,9 @@ def _logged(rank, path, function, args):
 
 
 def _read(path):
-    messages = [one.removeprefix("distcompat: ") for one in Path(path).read_text().split(_SEPARATOR)]
+    messages = [
+        one.removeprefix("distcompat: ") for one in Path(path).read_text().split(_SEPARATOR)
+    ]
     return [one for one in messages[:-1] if re.match(r"[a-z-]+: |rank \d|the watch|ending", one)]
 
 
@@ -64,6 +66,8 @@ def line_of(function, text):
 
 def side(finding, who):
     """Return the line of a finding about these ranks, such as "ranks 1, 2"."""
-    lines = [line for line in finding.splitlines() if line.strip().startswith((f"{who} (", f"{who}:"))]
+    lines = [
+        line for line in finding.splitlines() if line.strip().startswith((f"{who} (", f"{who}:"))
+    ]
     assert len(lines) == 1, finding
     return lines[0].partition(": ")[2].strip()

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -90,6 +90,10 @@ class Census:
     def is_at_rest(self, rank: int) -> bool:
         """Whether its calls so far may be its last for a while."""
         return bool(self.snapshots[rank].ended or self.is_checking or self.has_waited(rank, SOON))
+
+    def is_complete(self, ranks: Collection[int], expected: int) -> bool:
+        """Whether to report on these ranks now. Those still to come would show who is the odd one."""
+        return len(ranks) >= expected or any(map(self.is_at_rest, ranks))
 
     def has_waited(self, rank: int, seconds: float) -> bool:
         """A rank whose call has timed out has waited as long as it ever will."""

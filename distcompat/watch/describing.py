@@ -2,12 +2,12 @@
 
 from types import FrameType
 
+from distcompat.c10d import user_code
 from distcompat.c10d.outline import Outline
 from distcompat.c10d.spelling import CODES
 from distcompat.plan.cells import Collective
 from distcompat.watch import sites
 from distcompat.watch.snapshot import FROM_ANY, Call
-from distcompat.watch.stacks import C10D
 
 _OPS = {code: str(op) for op, code in CODES.items()}
 _FAMILIES = (
@@ -27,7 +27,7 @@ _ALWAYS_SYNC = ("send", "recv", "monitored_barrier")
 def describe(outline: Outline, members: list[int], frame: FrameType | None) -> Call:
     """``frame``: the caller's. ``members``: the group's global ranks."""
     family = next((name for name in _FAMILIES if outline.what.startswith(name)), outline.what)
-    in_c10d = [one for one in _inner_frames(frame) if one.f_code.co_filename.endswith(C10D)]
+    in_c10d = [one for one in _inner_frames(frame) if user_code.is_in_c10d(one)]
     functions = [one.f_code.co_name for one in in_c10d]
     words, signature = [family], [family]
     if outline.op is not None:

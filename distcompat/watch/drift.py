@@ -55,6 +55,9 @@ def _compare(census: Census, key: str, digests: dict[int, str]) -> Finding | Non
     if len({len(measure.figures) for measure in measures.values()}) != 1:
         return None
     first, *rest = measures.values()
+    # In a large job, the ranks' measures seldom all meet in one round. Three show the odd one.
+    if not census.is_complete(digests, min(first.replicas, 3)):
+        return None
     indices = range(len(first.figures) // FIGURES)
     apart = [index for index in indices if not all(_is_close(first, one, index) for one in rest)]
     if not apart:

@@ -61,7 +61,9 @@ class Hang:
     def _waiters(self, ranks: Iterable[int], culprits: set[int]) -> dict[int, str]:
         """Describe the waiting ranks. Those that wait for the culprits themselves come first."""
         direct, others = {}, {}
-        also = (r for r in self._waiting if not self._wait_for(r, culprits).ranks.isdisjoint(culprits))
+        also = (
+            r for r in self._waiting if not self._wait_for(r, culprits).ranks.isdisjoint(culprits)
+        )
         for rank in sorted({*ranks, *also} - culprits):
             wait = self._wait_for(rank, culprits)
             state = self._in_group(wait.call, wait.track) + self._standing(rank, wait.call)

@@ -6,8 +6,8 @@ import threading
 import time
 import traceback
 from dataclasses import replace
-from types import FrameType
 
+from distcompat.c10d import user_code
 from distcompat.environment.secrets import clean
 from distcompat.watch import processes, sites, stacks, wire
 from distcompat.watch.history import History, Record
@@ -117,9 +117,9 @@ class Observer:
             text = clean(text[: 8 * _LONGEST_ERROR].partition("\n")[0])[:_LONGEST_ERROR]
             own = [one for one in lines if sites.owner_of(one[0]) == sites.USER]
             self._error = f"{text} (at {sites.line_of(*own[-1])})" if own else text
-            is_torchs = bool(frames) and sites.owner_of(frames[-1]) == sites.TORCH
-            is_torchs = is_torchs and sites.package_of(frames[-1]) in ("torch", "distcompat")
-            is_in_a_call = "gloo" in text.lower() or (is_torchs and _is_in_c10d(frames))
+            is_torchs = bool(frames) and sites.package_of(frames[-1]) in ("torch", "distcompat")
+            is_in_c10d = is_torchs and any(map(user_code.is_in_c10d, frames))
+            is_in_a_call = is_in_c10d or "gloo" in text.lower()
             self.has_failed = is_in_a_call and _SYMPTOM.search(text) is not None
 
     def calls_made(self, name: str) -> int:
@@ -173,7 +173,3 @@ class Observer:
                 waited=round(self.waited, 2),
                 has_other_threads=threads.could_others_call(thread, history.callers),
             )
-
-
-def _is_in_c10d(frames: list[FrameType]) -> bool:
-    return any(frame.f_code.co_filename.endswith(stacks.C10D) for frame in frames)

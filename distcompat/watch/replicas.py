@@ -12,7 +12,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -50,11 +50,10 @@ class _Stepper:
 @dataclass
 class _Reading:
     key: str
-    steps: int
-    causes: dict[int, str]
+    measure: Measure
+    """It has no figures until they have arrived."""
     parameters: list["weakref.ref[Tensor]"]
     copy: transfers.HostCopy | None
-    measure: Measure | None = None
     digest: str = ""
     answers: int = 0
 
@@ -125,8 +124,9 @@ class Replicas:
             if steps and alike[0].forwards == 0:
                 causes[-1] = _BYPASSED
             copy = transfers.HostCopy(_figures([one.local for one in alike]))
+            measure = Measure(len(alike[0].ranks), steps, [], causes)
             parameters = [weakref.ref(one.parameter) for one in alike]
-            self._pending.append(_Reading(key, steps, causes, parameters, copy))
+            self._pending.append(_Reading(key, measure, parameters, copy))
             keys.append(key)
         self.collect()
         return keys
@@ -145,7 +145,7 @@ class Replicas:
             with contextlib.suppress(ValueError):
                 self._pending.remove(reading)
             figures = [one if math.isfinite(one) else _NOT_FINITE for one in values.tolist()]
-            reading.measure, reading.copy = Measure(reading.steps, figures, reading.causes), None
+            reading.measure, reading.copy = replace(reading.measure, figures=figures), None
             reading.digest = hashlib.sha256(repr(figures).encode()).hexdigest()[:8]
             with self._lock:
                 self._readings.append(reading)
@@ -157,7 +157,7 @@ class Replicas:
             readings = [one for one in self._readings if one.answers < _ANSWERS]
             readings = list(self._readings)[-max(len(readings), 2, len(self.checked)) :]
         digests = {one.key: one.digest for one in readings}
-        return digests, {one.key: one.measure for one in readings if one.measure}
+        return digests, {one.key: one.measure for one in readings}
 
     def note_answer(self) -> None:
         with self._lock:

@@ -200,6 +200,8 @@ class Arrivals(Window):
 class Measure:
     """Of some replicated parameters, at one moment."""
 
+    replicas: int
+    """How many ranks should have the same."""
     steps: int
     figures: list[float]
     """`FIGURES` for each parameter."""

@@ -10,11 +10,11 @@ from collections.abc import Collection
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from distcompat.c10d import user_code
 from distcompat.watch import sites
 from distcompat.watch.snapshot import Place
 
 THREAD_PREFIX = "distcompat"
-C10D = "distributed_c10d.py"
 
 _WAITS = {"wait", "wait_tensor", "_rebuild_buckets", "wait_all"}
 _POLLS = "is_completed"
@@ -104,7 +104,7 @@ def _standing(innermost: FrameType) -> Standing:
         frames.append(frame)
         if sites.owner_of(frame) != sites.TORCH:
             break
-    is_in_c10d = any(frame.f_code.co_filename.endswith(C10D) for frame in frames)
+    is_in_c10d = any(map(user_code.is_in_c10d, frames))
     if _POLLS in frames[-1].f_code.co_names and "sleep" in _names(frames[-1]):
         return Standing(Place.WAIT)
     if sites.is_standard(innermost):  # Such as a queue's get. Only ours is a wait for a call.

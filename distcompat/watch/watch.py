@@ -170,7 +170,7 @@ class Watch:
         return self._schedule.wants_round(idle)
 
     def judge(self, census: Census) -> list[Finding]:
-        if not self.is_on or len(self._reported) >= _MOST_FINDINGS:
+        if not self.is_on or self._fatal_at or len(self._reported) >= _MOST_FINDINGS:
             return []
         census.stall, census.known_hangs = self._settings.stall, self.known_hangs
         census.parameter_name = self.observer.replicas.name
@@ -247,7 +247,7 @@ class Watch:
         reason, rounds = self.results.limit, self._rounds
         if not reason and self._frozen_for > _FROZEN_AFTER:
             reason = "the store does not answer"
-        if not reason:
+        if not reason or self._fatal_at:
             return False
         host = rounds.others.get(0) if rounds and self._is_store_on_rank_0 else None
         census = alone.census_of(self.rank, self.size, self.snapshot(), host)

@@ -6,6 +6,7 @@ different calls get an error, where a real backend would hang or mix up their da
 
 import contextlib
 import functools
+import time
 import pickle
 
 import torch
@@ -48,6 +49,10 @@ def _tensor(data, dtype):
     return torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
 
 
+hangs_on_a_mismatch = False
+"""As a real backend may. Otherwise every rank raises."""
+
+
 def _collective(method):
     """``method`` yields its inputs, and is sent every rank's."""
 
@@ -59,6 +64,8 @@ def _collective(method):
         what = method.__name__, op, getattr(options, "rootRank", None)
         everything = self._exchange((what, factor, [*map(_bytes, next(steps))]))
         if len(calls := {theirs for theirs, _, _ in everything}) > 1:
+            if hangs_on_a_mismatch:
+                time.sleep(600)
             raise RuntimeError(f"The ranks have made different calls: {calls}")
         self._op, self._factors = op, [theirs for _, theirs, _ in everything]
         with contextlib.suppress(StopIteration):
