@@ -6,6 +6,7 @@ import sys
 import torch
 import torch.distributed as dist
 
+from distcompat.c10d import devices
 from distcompat.environment import backend_string
 from distcompat.errors import SettingsError
 from distcompat.faults.traits import traits_of
@@ -21,12 +22,13 @@ def best_device(backend: str | None = None) -> str:
     name = entries[0].backend
     if device := traits_of(name).device:
         # A stack with only ccl serves a script that asks for xccl, also on a CPU.
-        return "cpu" if device == "xpu" and not _has(device) else device
+        return "cpu" if device == "xpu" and not devices.is_available(device) else device
     if not name and "torch_xla" in sys.modules and os.environ.get("PJRT_DEVICE", "CPU") != "CPU":
         return "xla"
     served = dist.Backend.backend_capability.get(name)
     candidates = ["cuda", "xpu", torch._C._get_privateuse1_backend_name(), "hpu", "mtia"]
-    return next((kind for kind in candidates if kind in (served or [kind]) and _has(kind)), "cpu")
+    fitting = (kind for kind in candidates if kind in (served or [kind]))
+    return next(filter(devices.is_available, fitting), "cpu")
 
 
 def backend_for(device_type: str) -> str:
@@ -36,16 +38,10 @@ def backend_for(device_type: str) -> str:
     raise SettingsError(f"No backend is registered for {device_type} devices. Pass backend=.")
 
 
-def _has(device_type: str) -> bool:
-    module = vars(torch).get(device_type)
-    return module is not None and hasattr(module, "is_available") and bool(module.is_available())
-
-
 def set_device(device: torch.device) -> torch.device:
-    if not _has(device.type):
+    if not devices.is_available(device.type):
         raise SettingsError(f"This process sees no {device.type} device.")
-    module = getattr(torch, device.type)
-    count, local_rank = module.device_count(), os.environ.get("LOCAL_RANK", "")
+    count, local_rank = devices.count(device.type), os.environ.get("LOCAL_RANK", "")
     if device.index is None and count > 1 and not local_rank.isdecimal():
         raise SettingsError(
             f"This process sees {count} {device.type} devices, and the launcher gives no local "
@@ -58,5 +54,6 @@ def set_device(device: torch.device) -> torch.device:
             f"This rank needs {device.type}:{index}, but sees only {count} devices. Start at most "
             f"{count} ranks on each node."
         )
-    module.set_device(index)
-    return torch.device(device.type, index)
+    chosen = torch.device(device.type, index)
+    devices.set_device(chosen)
+    return chosen

@@ -23,8 +23,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 def to_host(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     """Return the values of these tensors of ``device`` on the CPU, after the current stream."""
-    module = devices.stream_module(device.type)
-    if module is None or not tensors:
+    if devices.stream_module(device.type) is None or not tensors:
         return [tensor.cpu() for tensor in tensors]
     padded = [tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors]
     pins = device.type in _PINS_MEMORY
@@ -33,9 +32,7 @@ def to_host(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     for tensor, start in zip(tensors, itertools.accumulate(padded, initial=0), strict=False):
         copy = buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
         copies.append(copy.copy_(tensor, non_blocking=True))
-    copied = module.Event()
-    copied.record(module.current_stream(device))
-    copied.synchronize()
+    devices.wait_for_stream(device)
     return copies
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous as find_store
 
-from distcompat.c10d import backend_names, intel, placement, process_groups, spelling
+from distcompat.c10d import backend_names, devices, intel, placement, process_groups, spelling
 from distcompat.doctor.stages import NO_SUCH_BACKEND, Skip
 from distcompat.doctor.task import Task
 from distcompat.environment import backend_string, rendezvous
@@ -44,7 +44,7 @@ class Connection:
         self.device = torch.device(kind)
         if kind != "cpu":
             if task.may_shrink:
-                self.size = min(self.size, max(1, getattr(torch, kind).device_count()))
+                self.size = min(self.size, max(1, devices.count(kind)))
             if self.rank < self.size:
                 self.device = placement.set_device(self.device)
 

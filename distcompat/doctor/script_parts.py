@@ -20,8 +20,9 @@ import torch.distributed as dist{imports}
 
 DEVICE = {device!r}
 REPORTED_RANKS = {ranks}  #: parts
-module = getattr(torch, DEVICE)  #: device
-module.set_device(int(os.environ.get("LOCAL_RANK", 0)) % module.device_count())  #: device
+module = getattr(torch, "accelerator", None) or getattr(torch, DEVICE)  #: device
+set_device = getattr(module, "set_device_index", None) or module.set_device  #: device
+set_device(int(os.environ.get("LOCAL_RANK", 0)) % module.device_count())  #: device
 dist.init_process_group({backend!r})
 rank, size = dist.get_rank(), dist.get_world_size()
 ranks = range(size)

@@ -117,7 +117,7 @@ def _on_a_side_stream(started: Started, order: Order | None, queue: Any) -> Queu
         stream = devices.current_stream(device)
         stream.wait_stream(callers)
         for buffer in pending.buffers:
-            buffer.record_stream(stream)
+            devices.record_stream(buffer, stream)
         pending.finish()
         if order is not None:
             order.remember_steps(device)

@@ -89,7 +89,7 @@ class HostWork(RepairedWork):
 
     def _wait_on_a_watcher(self) -> None:
         if self._stream is not None:  # For good, since this thread may also free the events.
-            devices.stream_module(self._stream[1].type).set_device(self._stream[1])
+            devices.set_device(self._stream[1])
         self._wait_and_complete()
 
     def _wait_and_complete(self, *timeout: timedelta) -> None:
@@ -147,7 +147,7 @@ class HostWork(RepairedWork):
             future.set_exception(self._error)
             return
         with self._on_stream():  # A future with a device records an event there.
-            future.set_result(self._results)
+            devices.set_result(future, self._results, self._device)
 
     def finish(self, seconds: float = 0) -> None:
         """Do what ``wait`` does, but keep the call's error for whoever asks for its result."""
@@ -202,7 +202,7 @@ class HostWork(RepairedWork):
     def get_future(self) -> Future[list[Tensor]]:
         with self._lock:
             if self._future is None:
-                self._source = Future(devices=[self._device] if self._device else None)
+                self._source = devices.new_future(self._device)
                 # To C++, set_exception sets a value. Only a callback's error is a real one.
                 self._future = self._source.then(lambda done: done.value())
                 if self.has_result:

@@ -75,7 +75,7 @@ def record_stream(tensors: list[Tensor], device: torch.device) -> None:
         with modes.unobserved(), torch.inference_mode(False):
             for tensor in filter(arguments.is_data, tensors):
                 if tensor.device == device:
-                    alias(tensor).record_stream(stream)
+                    devices.record_stream(alias(tensor), stream)
 
 
 def contiguous(call: Call, send: Send) -> Pending:

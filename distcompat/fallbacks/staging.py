@@ -43,8 +43,8 @@ class Target:
     def copy_back(self, results: list[Tensor], outputs: list[Tensor]) -> None:
         for result, output in zip(results, outputs, strict=True):
             layout.copy(result, writable(output))
-        if not outputs and (stream := devices.current_stream(self.device)) is not None:
-            stream.synchronize()  # As for any CPU tensor, wait means that it has been sent.
+        if not outputs:  # As for any CPU tensor, wait means that it has been sent.
+            devices.wait_for_stream(self.device)
 
 
 def writable(tensor: Tensor) -> Tensor:

@@ -129,9 +129,9 @@ class QueuedWork(RepairedWork):
             future.set_result(results)
             return future
         _, stream, device = self._end
-        future = Future(devices=[device])
+        future = devices.new_future(device)
         with devices.on_stream(stream, device):  # The future records an event there.
-            future.set_result(results)
+            devices.set_result(future, results, device)
         return future
 
 

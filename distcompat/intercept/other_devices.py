@@ -78,7 +78,7 @@ def _own_device(
         if known is not None and kind in known.devices:
             return known.devices[kind]
     bound = getattr(group, "bound_device_id", None) or getattr(world, "bound_device_id", None)
-    device, count = devices.chosen_device(kind, bound), getattr(torch, kind).device_count()
+    device, count = devices.chosen_device(kind, bound), devices.count(kind)
     if count == 1:
         return torch.device(kind, 0)
     if device is None or device == bound or device.index:

@@ -1,6 +1,5 @@
 """A thread for the probe's calls, so that the caller can give up on a backend that hangs."""
 
-import contextlib
 import math
 import threading
 import time
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from distcompat.c10d import devices
 from distcompat.errors import ProbeError, summarize
 
 T = TypeVar("T")
@@ -56,8 +56,7 @@ class Deadline:
 
         def run() -> None:
             try:
-                with contextlib.ExitStack() as contexts:
-                    self._enter(device, contexts)
+                with devices.on_stream(self._stream(device), device):
                     results.append(work())
             except BaseException as error:
                 errors.append(summarize(error))
@@ -79,13 +78,8 @@ class Deadline:
     def _left(self) -> float:
         return min(self._end, self._last + self._stall) - time.monotonic()
 
-    def _enter(self, device: torch.device, contexts: contextlib.ExitStack) -> None:
-        module: Any = None if device.type == "cpu" else vars(torch).get(device.type)
-        if hasattr(module, "device"):
-            contexts.enter_context(module.device(device))
-        elif hasattr(module, "set_device"):
-            module.set_device(device)  # Each thread has its own.
-        if hasattr(module, "Stream") and hasattr(module, "stream"):
-            if device not in self._streams:
-                self._streams[device] = module.Stream(device)
-            contexts.enter_context(module.stream(self._streams[device]))
+    def _stream(self, device: torch.device) -> Any:
+        if device not in self._streams:
+            with devices.on_stream(None, device):
+                self._streams[device] = devices.new_stream(device)
+        return self._streams[device]

@@ -131,7 +131,7 @@ class Check:
         if module := devices.stream_module(record.device.type):
             stream = module.current_stream(record.device)
             stream.wait_event(self._event)
-            record.record_stream(stream)
+            devices.record_stream(record, stream)
         return record.to(device)
 
     def is_complete(self, records: Tensor) -> bool:

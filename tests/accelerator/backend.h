@@ -57,8 +57,12 @@ class Work final : public c10d::Work {
     auto [outputs, stream] = python_.call(as<std::pair<Tensors, StreamId>>, "for_future");
     c10::Device device = outputs[0].device();
     c10::StreamGuard guard(stream_of(device, stream));
-    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(),
-                                                           std::vector<c10::Device>{device});
+    std::vector<c10::Device> devices{device};
+    if (is_like_a_tpu) {  // Its futures name no device, and a result needs no wait.
+      devices.clear();
+      host_waits_for(stream);
+    }
+    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), devices);
     future->markCompleted(c10::IValue(outputs));
     return future;
   }

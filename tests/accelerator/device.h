@@ -27,6 +27,8 @@ inline thread_local c10::DeviceIndex current_device = 0;
 inline thread_local StreamId current_stream = 0;
 inline std::atomic<c10::DeviceIndex> device_count = 8;
 inline std::atomic<bool> has_float64 = true;
+// As on a TPU: a buffer outlives its last use, so there is no record_stream, and no pool of streams.
+inline std::atomic<bool> is_like_a_tpu = false;
 
 inline c10::Stream stream_of(c10::Device device, StreamId id) {
   c10::DeviceIndex index = device.has_index() ? device.index() : current_device;
@@ -57,7 +59,7 @@ inline Tensor host_view(const Tensor& tensor) {
 
 struct Allocator final : c10::Allocator {
   static void release(void* memory) {
-    checker.freed(memory);
+    checker.freed(memory, is_like_a_tpu);
     std::free(memory);
   }
 
@@ -120,6 +122,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   // torch's futures take a stream for every callback, so these do come round again.
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override {
+    TORCH_CHECK(!is_like_a_tpu, "Backend doesn't support acquiring a stream from pool.");
     static std::atomic<StreamId> count = 0;
     return stream_of(device, (1 << 20) + count++ % 32);
   }
@@ -241,6 +244,7 @@ inline at::Scalar item(const Tensor& tensor) {
 }
 
 inline void record_stream(Tensor& tensor, at::Stream stream) {
+  TORCH_CHECK_NOT_IMPLEMENTED(!is_like_a_tpu, "This device has no record_stream.");
   checker.record_stream(tensor.storage().mutable_data(), stream.id());
 }
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import sys
 import types
 
 import torch
@@ -49,6 +50,30 @@ def _on_stream(stream):
         yield
     finally:
         torch.accelerator.set_stream(previous)
+
+
+def act_as_native_neuron():
+    """Its module's ``Stream`` takes only keywords."""
+    stream = sim.Stream
+    sim.Stream = lambda **keywords: stream(**keywords)
+
+
+def act_as_a_tpu():
+    """As torch-tpu 0.2.0, which lets only torch call most of its module. Here tests may too."""
+
+    def internal(name, function):
+        def call(*args, **keywords):
+            if sys._getframe(1).f_globals["__name__"].startswith("distcompat"):
+                raise RuntimeError(f"{name} is internal. Use torch.accelerator.")
+            return function(*args, **keywords)
+
+        return call
+
+    extension.act_as_a_tpu()
+    state.is_initialized = True
+    names = "is_available device_count current_device set_device device current_stream synchronize"
+    for name in [*names.split(), "stream", "Stream", "Event"]:  # The last three only warn there.
+        setattr(sim, name, internal(name, getattr(sim, name)))
 
 
 sim = types.ModuleType("torch.sim")

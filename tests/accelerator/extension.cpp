@@ -32,6 +32,7 @@ PYBIND11_MODULE(sim_extension, module) {
   module.def("set_device", [](int index) { current_device = index; });
   module.def("device_count", [] { return int(device_count); });
   module.def("configure", [](int count, bool float64) { device_count = count, has_float64 = float64; });
+  module.def("act_as_a_tpu", [] { is_like_a_tpu = true; });
   module.def("note_use", note_use);
   module.def("host_view", host_view);
   module.def("take_problems", [] { return checker.take_problems(); });

@@ -73,9 +73,10 @@ class RaceChecker {
 
   // As in CUDA's caching allocator, the memory can be handed out again on its own stream at once,
   // unless record_stream has named others to wait for.
-  void freed(void* memory) {
+  void freed(void* memory, bool outlives_its_uses) {
     std::lock_guard lock(mutex_);
     Allocation allocation = std::move(allocations_.extract(memory).mapped());
+    if (outlives_its_uses) return;
     Clock safe = clock_of(allocation.stream);
     for (StreamId recorded : allocation.recorded) safe.join(clock_of(recorded));
     for (const Use& use : allocation.uses) {
