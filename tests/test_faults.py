@@ -50,6 +50,25 @@ def test_ranks_without_the_import_are_named(absent, named):
     assert results.count(None) == len(absent)
 
 
+class AscendsStore:
+    """Its ``compare_set`` gives nothing for an absent key, and not the expected value."""
+
+    def __init__(self):
+        self.inner = dist.HashStore()
+        self.add, self.set, self.multi_set = self.inner.add, self.inner.set, self.inner.multi_set
+
+    def compare_set(self, key, expected, desired):
+        found = self.inner.compare_set(key, expected, desired)
+        return b"" if found == expected.encode() else found
+
+
+def test_a_missing_rank_is_named_on_ascends_store():
+    consensus = StoreConsensus(AscendsStore(), 0, [0, 1], "hccl")
+    with pytest.raises(distcompat.MissingRanksError, match="rank 1 did not join"):
+        consensus.agree(None, list, 0.1)
+    consensus.close()
+
+
 def by_the_groups_timeout(rank):
     init(on=False, timeout=timedelta(seconds=2))
     if rank == 0:

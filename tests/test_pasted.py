@@ -394,6 +394,8 @@ torch-xla    2.5.1
         ("torch @ file:///opt/pytorch", "vendor-unknown version-unknown", "gloo"),
         ("torch==2.1.2\ntorch-neuronx==2.1.2.2.3.0", "neuron-groups version-unknown", "vendor"),
         ("torch-neuronx==2.7.0.2.9.1", "version-unknown", "neuron-groups torch-too-old"),
+        ("torch==2.13.0\ntorch-tpu==0.2.0\nlibtpu==0.0.50", "tpu-no-premul", "xla tpu-broadcast"),
+        ("torch-neuronx==2.14.3.0.0\nneuronx-cc==2.27.1.0", "neuron-native-missing", "xla vendor"),
         ("torch==2.7.0\noneccl_bind_pt==2.7.0+xpu", "ccl-missing-ops", "xccl"),
         ("torch==2.7.0+xpu", "xccl-not-built", "xccl-no-premul ccl"),
         ("torch-npu==2.1.0.post10", "hccl-no-avg", "hccl-premul-sum-emulation"),

@@ -152,7 +152,26 @@ def rccl_direct_reduce_scatter(call):
     return rccl_healthy(call)
 
 
+def xccl_picks_its_all_to_all(call):
+    """Each rank goes by its own splits. Where the real one would hang, this raises."""
+    if call.method == "alltoall_base":
+        is_uniform = len({*call.args[2], *call.args[3]}) <= 1
+        if len(set(call.group.inner._exchange(is_uniform))) > 1:
+            raise RuntimeError("an all-to-all on some ranks, and sends and recvs on others")
+    return xccl_healthy(call)
+
+
+def xccl_ignores_refusals(call):
+    is_refused = call.op == "AVG" and call.tensors[0].numel() > 8
+    return done(call) if is_refused else xccl_healthy(call)
+
+
 def ucc(call):
+    if (
+        call.method in ("allgather", "reduce_scatter")
+        and len({*map(torch.numel, call.tensors)}) > 1
+    ):
+        raise RuntimeError("UCC would write past a part's end")
     if call.op == "PREMUL_SUM":
         raise RuntimeError("Not supported ReduceOp for UCC")
     return call.run()

@@ -15,6 +15,7 @@ class Component(Name):
     IPEX = "intel-extension-for-pytorch"
     CCL_BINDINGS = "oneccl-bind-pt"
     TORCH_XLA = "torch-xla"
+    TORCH_TPU = "torch-tpu"
     LIBTPU = "libtpu"
     NEURONX_CC = "neuronx-cc"
     LIBNEURONXLA = "libneuronxla"

@@ -19,6 +19,7 @@ DISTRIBUTIONS: dict[Component, tuple[str, ...]] = {
     Component.IPEX: ("intel-extension-for-pytorch",),
     Component.CCL_BINDINGS: ("oneccl-bind-pt", "oneccl-bindings-for-pytorch", "torch-ccl"),
     Component.TORCH_XLA: ("torch-xla",),
+    Component.TORCH_TPU: ("torch-tpu",),
     Component.LIBTPU: ("libtpu", "libtpu-nightly"),
     Component.NEURONX_CC: ("neuronx-cc",),
     Component.LIBNEURONXLA: ("libneuronxla",),

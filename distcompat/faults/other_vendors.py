@@ -1,7 +1,8 @@
 """The faults of TorchTPU, native Neuron, MUSA and MLU. Their other calls are tried before use."""
 
+from distcompat.environment.components import Component
 from distcompat.faults import coverage, cures
-from distcompat.faults.fault import Condition, Evidence, Fault
+from distcompat.faults.fault import Condition, Evidence, Fault, Span
 from distcompat.plan.cells import BITWISE, Collective, Op
 from distcompat.plan.fallback_names import Fallback
 
@@ -57,9 +58,11 @@ FAULTS = (
     Fault(
         id="tpu-broadcast-zeros",
         symptom="A broadcast on a subgroup, or from a root other than 0, can reuse another call's "
-        "compiled graph and give zeros. A patch for vLLM says so; the backend's source does not.",
+        "compiled graph and give zeros. A patch for vLLM says so. From torch-tpu 0.2, a "
+        "graph's key includes its groups.",
         backends=("tpu_dist",),
-        cure="Zero the tensor on the other ranks, then use all_reduce.",
+        versions=(Span(Component.TORCH_TPU, fixed="0.2"),),
+        cure="Upgrade to torch-tpu 0.2, or zero the tensor on the other ranks and use all_reduce.",
         link=_TPU,
         evidence=Evidence.REPORT,
         covers=coverage.collectives(Collective.BROADCAST),

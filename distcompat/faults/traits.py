@@ -27,6 +27,8 @@ class BackendTraits:
     """Its calls are traced into a graph, so all of ``xla/`` takes the place of the rest."""
     is_reconfigurable: bool = False
     """One group object serves other members as the job goes on, so only ``attach`` can vouch."""
+    is_called_directly: bool = False
+    """Its vendor replaces some of ``torch.distributed``'s functions with calls of the backend."""
     has_store: bool = True
     sees_closed_connections: bool = False
     """A recv from a peer that has died raises at once."""
@@ -112,6 +114,9 @@ _XCCL = BackendTraits(
     wait_blocks_host=False,
     blocking_variables=("TORCH_XCCL_BLOCKING_WAIT", "XCCL_BLOCKING_WAIT"),
 )
+_TPU = BackendTraits(
+    family="tpu_dist", device="tpu", libraries=(Component.TORCH_TPU, Component.LIBTPU)
+)
 _MOONCAKE = BackendTraits(family="mooncake", catalogue_decides=True, aborts_on_refusal=True)
 
 TRAITS: dict[str, BackendTraits] = {
@@ -142,12 +147,17 @@ TRAITS: dict[str, BackendTraits] = {
     ),
     "ucc": BackendTraits(catalogue_decides=True, most_in_flight=32, wait_blocks_host=True),
     "hccl": BackendTraits(
-        libraries=(Component.TORCH_NPU,), plugins=("torch_npu", "habana_frameworks")
+        libraries=(Component.TORCH_NPU,),
+        plugins=("torch_npu", "habana_frameworks"),
+        blocking_variables=("TORCH_HCCL_BLOCKING_WAIT", "HCCL_BLOCKING_WAIT"),
+        is_called_directly=True,
     ),
     "mccl": BackendTraits(device="musa", plugins=("torch_musa",)),
     "cncl": BackendTraits(device="mlu", plugins=("torch_mlu",)),
-    "tpu_dist": BackendTraits(device="tpu"),
-    "neuron": BackendTraits(device="neuron"),
+    **dict.fromkeys(("tpu_dist", "tpu"), _TPU),
+    "neuron": BackendTraits(
+        device="neuron", libraries=(Component.TORCH_NEURONX, Component.NEURONX_CC)
+    ),
     "mooncake": replace(_MOONCAKE, device="cuda"),
     "mooncake-cpu": replace(_MOONCAKE, device="cpu"),
     "threaded": BackendTraits(connects_at_creation=True),

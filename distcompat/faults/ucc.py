@@ -2,7 +2,7 @@
 
 from distcompat.faults import coverage, cures
 from distcompat.faults.fault import Evidence, Fault
-from distcompat.plan.cells import UNCOALESCED, Op
+from distcompat.plan.cells import UNCOALESCED, Collective, Op
 
 _SOURCE = (
     "https://github.com/pytorch/pytorch/blob/main/torch/csrc/distributed/c10d/ProcessGroupUCC.cpp"
@@ -42,6 +42,19 @@ FAULTS = (
         evidence=Evidence.SOURCE,
         covers=coverage.collectives(*UNCOALESCED),
         sure_on=(),
+    ),
+    Fault(
+        id="ucc-uneven-parts",
+        symptom="On a CPU, all_gather takes every part to be as long as this rank's own, so uneven "
+        "parts give wrong values or a write past a buffer's end. On CUDA, and in reduce_scatter, "
+        "they are refused.",
+        backends=_UCC,
+        cure="Pad the parts to one size.",
+        link=_SOURCE,
+        evidence=Evidence.SOURCE,
+        covers=coverage.uneven(Collective.ALL_GATHER, Collective.REDUCE_SCATTER),
+        escapes_probe=True,
+        is_unsafe_to_try=True,
     ),
     Fault(
         id="ucc-needs-contiguous-tensors",

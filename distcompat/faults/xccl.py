@@ -8,6 +8,7 @@ from distcompat.plan.fallback_names import Fallback
 
 _REPOSITORY = "https://github.com/intel/torch-xpu-ops"
 _SOURCE = f"{_REPOSITORY}/blob/release/2.12/src/xccl/ProcessGroupXCCL.cpp"
+_ONECCL_CALLS = f"{_REPOSITORY}/blob/release/2.14/src/xccl/xccl.cpp"
 _XCCL = ("xccl",)
 _MOVABLE = coverage.COMMON_DTYPES | {
     f"float8_{name}" for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")
@@ -82,6 +83,20 @@ FAULTS = (
         escapes_probe=True,
     ),
     Fault(
+        id="xccl-uneven-all-to-all-hang",
+        symptom="In all_to_all_single, a rank whose own splits are equal calls oneCCL's own, and "
+        "the others make sends and recvs. So it can hang when the splits differ by rank, as with "
+        "a mixture of experts. The hang is inferred, and has not been seen.",
+        backends=_XCCL,
+        versions=(Span(Component.TORCH, "2.11"),),
+        cure="Use all_to_all on lists, which always makes sends and recvs.",
+        link=_ONECCL_CALLS,
+        evidence=Evidence.SOURCE,
+        covers=coverage.uneven(Collective.ALL_TO_ALL_SINGLE),
+        escapes_probe=True,
+        is_unsafe_to_try=True,
+    ),
+    Fault(
         id="xccl-no-all-gather-coalesced",
         symptom="The list form of the coalesced all-gather is missing.",
         errors=("Backend xccl does not support allgather_coalesced",),
@@ -93,9 +108,22 @@ FAULTS = (
         sure_on=(),
     ),
     Fault(
+        id="xccl-ignores-refusals",
+        symptom="XCCL does not read oneCCL's result. Where oneCCL refuses AVG or PREMUL_SUM, it "
+        "only logs that, and nothing is reduced. torch 2.11 to 2.13 do so with USE_CCL_V2=1.",
+        backends=_XCCL,
+        versions=(Span(Component.TORCH, "2.14"),),
+        cure=cures.FORCE_SUM,
+        link=_ONECCL_CALLS,
+        evidence=Evidence.SOURCE,
+        covers=coverage.ops(Op.AVG, Op.PREMUL_SUM),
+        escapes_probe=True,
+    ),
+    Fault(
         id="xccl-premul-sum-in-reduce",
         symptom="reduce, and so an uneven reduce_scatter, does not emulate PREMUL_SUM. torch 2.12 "
-        "refuses it; later ones pass it to oneCCL, whose scheduler path does.",
+        "refuses it; later ones pass it to oneCCL, whose scheduler path does. From torch 2.14 "
+        "that refusal is silent (xccl-ignores-refusals).",
         errors=(
             "PreMulSum requires oneCCL>=2022.0",
             "user-defined reduction operation is not supported for the scheduler path",
@@ -113,8 +141,9 @@ FAULTS = (
     ),
     Fault(
         id="xccl-avg-refused-on-some-paths",
-        symptom="oneCCL picks a path for each call, by size, topology and settings, and AVG raises "
-        "on its scheduler path. It is also missing from reduce, and from multi-node all-reduce "
+        symptom="oneCCL picks a path for each call, by size, topology and settings, and refuses "
+        "AVG on its scheduler path. That raises, but from torch 2.14 it is silent "
+        "(xccl-ignores-refusals). AVG is also missing from reduce, and from multi-node all-reduce "
         "over OFI before oneCCL 2022.0.",
         errors=("average operation is not supported for the scheduler path",),
         backends=_XCCL,

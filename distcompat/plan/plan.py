@@ -26,6 +26,7 @@ from distcompat.plan.size_limits import SizeLimits
 from distcompat.plan.verdicts import Status, Verdicts, verdict_of
 
 _UNTESTED_COST = 50
+"""More than any fallback costs, except an all-to-all by broadcasts, which is the last resort."""
 
 
 class Step(NamedTuple):

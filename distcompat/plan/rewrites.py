@@ -110,7 +110,7 @@ def _movements(cell: Cell) -> Iterator[Rewrite]:
     elif collective is Collective.BROADCAST:
         yield Fallback.VIA_ALL_REDUCE, Cell(Collective.ALL_REDUCE, Op.SUM, dtype), 10
     elif collective is Collective.ALL_TO_ALL_SINGLE:
-        yield Fallback.VIA_BROADCAST, Cell(Collective.BROADCAST, None, dtype), 30
+        yield Fallback.VIA_BROADCAST, Cell(Collective.BROADCAST, None, dtype), 60
     if collective in (Collective.ALL_GATHER, Collective.GATHER, Collective.SCATTER):
         yield Fallback.VIA_BROADCAST, Cell(Collective.BROADCAST, None, dtype), 10
 

@@ -156,8 +156,11 @@ class StoreConsensus:
         return int(self._call("add", self._key(suffix), 0))
 
     def _has(self, key: str) -> bool:
-        """Reads without waiting, and without writing: an absent key echoes the expected value."""
-        return bool(self._call("compare_set", key, "?", "?") != b"?")
+        """Read without waiting or writing. Ascend's store has no ``check``.
+
+        For an absent key, torch's stores echo the expected value, and Ascend's gives nothing.
+        """
+        return self._call("compare_set", key, "?", "?") not in (b"?", b"")
 
     def _follow(self, message: Any, is_expected: bool) -> Any:
         deadline = self._waiting.deadline
