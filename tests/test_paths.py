@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import oracle
 import pytest
+import standins
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
@@ -348,3 +349,26 @@ def checkpointed(rank, folder, on, saves):
 def test_a_checkpoint_resumes_with_and_without_distcompat(tmp_path, saved_on, loaded_on):
     assert run(checkpointed, 2, tmp_path, saved_on, True) == [True, True]
     assert run(checkpointed, 2, tmp_path, loaded_on, False) == [True, True]
+
+
+def with_a_config(rank):
+    seen = []
+
+    def behave(call):
+        if call.dtype is torch.int16:
+            raise RuntimeError("Invalid scalar type")
+        seen.append(call.args[-1].config)
+        call.args[-1].config = None
+        return call.run()
+
+    standins.register("configured", behave)
+    init("configured")
+    for config in (None, {"max_ctas": 4}):  # The first is tried before it is let through.
+        tensor = torch.ones(1, dtype=torch.int16)
+        total = funcol.all_reduce(tensor, "sum", dist.group.WORLD, config=config).item()
+    return total, seen[-1]
+
+
+@needs_torch(2, 16)
+def test_a_repaired_functional_call_keeps_its_config():
+    assert run(with_a_config, 2) == [(2, {"max_ctas": 4})] * 2

@@ -92,6 +92,15 @@ def read_op(op: Any) -> tuple[Op, float | torch.Tensor]:
     return name, 1.0
 
 
+def with_config(call: Call, config: Any) -> Any:
+    """Return the options of an async call that has this ``config=``, which may be None."""
+    if config is None:
+        return None
+    (options,) = _options(call, None)
+    options.config = config
+    return options
+
+
 def spell(call: Call, like: Any = None) -> tuple[str, tuple[Any, ...]]:
     """Return the method's name and its arguments. ``like``: the options to take the mode from."""
     collective = call.collective
@@ -151,6 +160,7 @@ def _kind(collective: Collective, like: type) -> tuple[Any, tuple[str, ...]]:
         return None, ()  # torch 2.1 passes none to the gathers, so a subclass need take none.
     if like is NoneType:
         return kind, ()
+    # A backend may refuse the config of another collective, such as an algorithm that it lacks.
     names = ("timeout", "asyncOp", "config") if issubclass(like, kind) else ("timeout", "asyncOp")
     return kind, tuple(name for name in names if hasattr(kind, name))
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distcompat.c10d import arguments, dynamo, outline, process_groups, work_registry
+from distcompat.c10d import arguments, dynamo, outline, process_groups, spelling, work_registry
 from distcompat.c10d.process_groups import Group
 from distcompat.fallbacks import executor, layout, staging
 from distcompat.fallbacks.finish import Started
@@ -245,7 +245,8 @@ class _Kernel:
         if len(singles) > 1:
             sent = results if self.collective is Collective.ALL_REDUCE else inputs
             call = like.but(collective=_COALESCED[self.collective], inputs=sent, outputs=results)
-        work = self.methods.calls.run(group, state, call)
+        options = spelling.with_config(call, given.get("config"))
+        work = self.methods.calls.run(group, state, call, options)
         for result in results:
             work_registry.register(result, work)
         return results
