@@ -6,7 +6,9 @@ torchtitan 0.4:   ``--override distcompat.torchtitan.enable``
 """
 
 import importlib
-from typing import TypeVar
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from distcompat.api.install import install
 
@@ -30,5 +32,24 @@ def _register() -> None:
     overrides.override(target=target, fqns=[], description="Turns distcompat on")(enable)
 
 
+def _reach_rl_trainers() -> None:
+    """RL applies overrides in its controller, which then pickles a config for each trainer.
+
+    Once that pickle names this module, a trainer imports it before init, on whatever host.
+    """
+
+    def reduce(config: object, protocol: int) -> tuple[Any, ...]:
+        parts = object.__reduce_ex__(config, protocol)
+        return _unpickled, parts[:2], *parts[2:]
+
+    if trainer := getattr(sys.modules.get("torchtitan.rl.trainer.trainer"), "Trainer", None):
+        trainer.Config.__reduce_ex__ = reduce
+
+
+def _unpickled(make: Callable[..., Config], args: tuple[Any, ...]) -> Config:
+    return make(*args)
+
+
 install()
 _register()
+_reach_rl_trainers()

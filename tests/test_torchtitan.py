@@ -106,3 +106,35 @@ def test_verifying_every_call_changes_nothing(trained):
 def test_the_plugin_imports_without_torchtitan():
     script = "import distcompat.torchtitan; assert distcompat.report().installed"
     assert run_script(["-c", script], 1)[0][0] == 0
+
+
+RL_TRAINER = """
+import dataclasses
+class Trainer:
+    @dataclasses.dataclass(kw_only=True, slots=True)
+    class Config:
+        steps: int
+"""
+RL_JOB = """
+import importlib, os, pickle, sys, types
+trainers = sys.modules[name] = types.ModuleType(name := "torchtitan.rl.trainer.trainer")
+for parent in ("torchtitan", "torchtitan.rl", "torchtitan.rl.trainer"):
+    sys.modules[parent] = types.ModuleType(parent)
+    sys.modules[parent].__path__ = []
+exec(sys.argv[1], vars(trainers))
+if sys.argv[2] == "controller":
+    import distcompat.torchtitan
+    sent = pickle.dumps(trainers.Trainer.Config(steps=3)).hex()
+    os.execv(sys.executable, [*sys.orig_argv[:-1], sent])
+config = pickle.loads(bytes.fromhex(sys.argv[2]))
+import distcompat
+print("steps", config.steps, "installed", distcompat.report().installed)
+"""
+
+
+@pytest.mark.stack_independent
+@pytest.mark.slow
+def test_the_config_that_rl_sends_to_a_trainer_turns_distcompat_on_there():
+    """The real RL package needs vLLM and Monarch, so a module with its config's shape stands in."""
+    ((_, output),) = run_script(["-c", RL_JOB, RL_TRAINER, "controller"], 1)
+    assert "steps 3 installed True" in output, output
