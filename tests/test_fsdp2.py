@@ -170,3 +170,20 @@ assert module._get_gradient_divide_factors is patched.__wrapped__
 def test_fsdp2_is_patched_when_the_user_imports_it():
     ((code, output),) = run_script(["-c", IMPORTED_LATER], 1)
     assert code == 0, output
+
+
+def with_an_all_reduce_hook(rank):
+    """The hook clips, so the scale of what it sees decides the gradient."""
+    init()
+    found = []
+    for shape, factor in (((2,), 4.0), ((2, 1), 4.0), ((1, 2), 4.0), ((2,), 1.0)):
+        model = nn.Sequential(nn.Linear(2, 2, bias=False))
+        sharded(model, layout_of("shard", shape), torch.float32, factor, force_sum=False)
+        model[0].set_all_reduce_hook(lambda gradients: gradients.clamp_(max=5))
+        model(torch.tensor([[2.0, 12.0]])).sum().backward()
+        found.append(model[0].weight.grad.full_tensor()[0].tolist())
+    return found
+
+
+def test_an_all_reduce_hook_sees_divided_gradients_where_sum_is_forced():
+    assert run(with_an_all_reduce_hook, 2) == [[[1, 5], [1, 5], [1, 5], [4, 5]]] * 2

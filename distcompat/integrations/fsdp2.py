@@ -6,6 +6,8 @@ FSDP2 knows that the factor is the same on all ranks, so it can use SUM and divi
 
 import functools
 import inspect
+import sys
+import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -61,6 +63,37 @@ def patch(
         return
     reason = "to use SUM where FSDP2's op is not native, and to divide only once"
     ledger.wrap(module, _FUNCTION, reason, _Chooser(module, registry, warn))
+    names = list(inspect.signature(module.foreach_reduce).parameters)
+    if "all_reduce_hook" in names:
+        reason = "so that an all-reduce hook sees divided gradients, also where FSDP2 gets SUM"
+        around = functools.partial(_with_divided_hook, names.index("all_reduce_hook"))
+        # Its caller has imported it by name already, or is about to.
+        caller = sys.modules.get(f"{module.__package__}._fsdp_param_group")
+        owner = caller if hasattr(caller, "foreach_reduce") else module
+        ledger.wrap(owner, "foreach_reduce", reason, around)
+
+
+class _Deferred(threading.local):
+    divisor: float | None = None
+    """What this thread's latest reduction divides by after its hook, and stock's would before."""
+
+
+_deferred = _Deferred()
+
+
+def _with_divided_hook(position: int, reduce: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    hook = args[position] if len(args) > position else None
+    if hook is None or dynamo.is_tracing():
+        return reduce(*args, **kwargs)
+
+    def on_divided(gradients: torch.Tensor) -> None:
+        if (divisor := _deferred.divisor) is None:
+            hook(gradients)
+        else:
+            hook(gradients.div_(divisor))
+            gradients.mul_(divisor)
+
+    return reduce(*args[:position], on_divided, *args[position + 1 :], **kwargs)
 
 
 class _Chooser:
@@ -118,7 +151,9 @@ class _Chooser:
             if force_sum_reduction_for_comms or not wants_sum:  # Else stock would not have.
                 silent.say_once(told, _DIVIDES_TWICE, f"{_DIVIDES_TWICE} {outcome}", logs)
             choice = (None, None, *choice[2:])
-        return stock if observes else choice
+        choice = stock if observes else choice
+        _deferred.divisor = choice[1] if stock[1] is None else None
+        return choice
 
     @functools.cached_property
     def _branch_divides(self) -> bool | None:
