@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from on_nccl import run, start
 from ranks import TORCH, needs_torch
+from test_changes import reconfigure
 
 import distcompat
 
@@ -176,3 +177,40 @@ def names_and_stores(rank):
 def test_stock_torchs_names_for_split_groups_cannot_be_trusted():
     names = run(names_and_stores, 4)
     assert names[0] != names[1] or names[0] == names[2]
+
+
+def shrinks(rank):
+    start(rank, device_set="device_id")
+    dist.all_reduce(torch.ones(1, device="cuda"))
+    torch.cuda.synchronize()
+    if rank == 0:
+        return None
+    dist.shrink_group([0])
+    found = []
+    for group in (None, dist.new_group([0, 1])):
+        tensor = torch.full((1,), 12, dtype=torch.int16, device="cuda")
+        dist.all_reduce(tensor, dist.ReduceOp.AVG, group)
+        found.append(tensor.item())
+    return found, distcompat.report().warnings
+
+
+@needs_torch(2, 10)
+def test_a_shrunk_world_and_its_subgroups_stay_repaired():
+    assert run(shrinks, 3) == [None, ([12, 12], ()), ([12, 12], ())]
+
+
+def reconfigures(rank):
+    start(rank, enable_reconfigure=True)
+    found = []
+    for uuid, members in enumerate([(0, 1, 2), (1, 0)], 1):
+        if rank in members:
+            reconfigure(rank, uuid, members)
+            tensor = torch.full((1,), 12, dtype=torch.int16, device="cuda")
+            dist.all_reduce(tensor, dist.ReduceOp.AVG)
+            found.append(tensor.item())
+    return found, distcompat.report().warnings
+
+
+@needs_torch(2, 16)
+def test_a_reconfigured_world_stays_repaired():
+    assert run(reconfigures, 3) == [([12, 12], ()), ([12, 12], ()), ([12], ())]

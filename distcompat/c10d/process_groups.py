@@ -26,6 +26,12 @@ _UNUSED_TAG = 0x7D15C0DE
 made_by_hand: "weakref.WeakSet[Group]" = weakref.WeakSet()
 """The groups seen to come from ``_new_process_group_helper``, and not from ``new_group``."""
 
+changed_members: "weakref.WeakKeyDictionary[Group, list[int] | None]" = weakref.WeakKeyDictionary()
+"""The global ranks of the groups that have changed, since torch's record keeps the old ones.
+
+None for a group whose members may have none, or may not all have distcompat.
+"""
+
 
 @dataclass(frozen=True)
 class GroupInfo:
@@ -118,6 +124,8 @@ def device_types(group: Group) -> list[str]:
 
 def members(group: Group) -> list[int]:
     """The global ranks, by group rank."""
+    if changed := changed_members.get(group):
+        return changed
     ranks = _c10d._world.pg_group_ranks[group]
     return sorted(ranks, key=ranks.get)
 
@@ -168,8 +176,29 @@ def is_as_registered(group: Group) -> bool:
         traits_of(name).is_reconfigurable for name in backends(group).values()
     ):
         return False
-    ranks, size = _c10d._world.pg_group_ranks.get(group), size_of(group)
+    if is_open(group):
+        return False
+    ranks, size = (
+        changed_members.get(group) or _c10d._world.pg_group_ranks.get(group),
+        size_of(group),
+    )
     return size is not None and (ranks is None or len(ranks) == size)
+
+
+def is_open(group: Group) -> bool:
+    """Whether ranks come and go, and those that it has now have not all checked in.
+
+    With ``enable_reconfigure=True``, a rank makes its group alone and meets the others later.
+    """
+    if group in changed_members:
+        return changed_members[group] is None
+    for device in group._device_types:
+        with contextlib.suppress(AttributeError, RuntimeError):  # Few backends show their options.
+            backend = group._get_backend(device)
+            backend = getattr(backend, "wrapped_pg", backend)
+            if backend.options.enable_reconfigure and backend.supports_reconfigure:
+                return True
+    return False
 
 
 def is_made_by_torch(group: Group) -> bool:
@@ -178,7 +207,10 @@ def is_made_by_torch(group: Group) -> bool:
     """
     name = str(_c10d._world.pg_names.get(group))
     is_torchs = re.fullmatch(r"[0-9]+|[0-9a-f]{32,}", name) and group not in made_by_hand
-    return bool(is_torchs) and group in _c10d._world.pg_group_ranks and is_as_registered(group)
+    if not is_torchs or group not in _c10d._world.pg_group_ranks:
+        return False
+    world = default_group()
+    return is_as_registered(group) and not (world is not None and is_open(world))
 
 
 def read_loose_info(group: Group, rank: int, size: int) -> GroupInfo:

@@ -48,6 +48,8 @@ class GroupProber:
     """By device type, for those that are probed in place."""
     is_in_use: bool
     """The job had the group before distcompat did."""
+    has_checked_in: bool
+    """Its members have met in a store, and have not only taken over a parent's agreement."""
     _lacking: dict[str, set[str]] = field(default_factory=dict)
     """By device type, for those on which calls are tried before their first use."""
     _was_put_off: bool = False
@@ -81,8 +83,8 @@ class GroupProber:
         if state.batch is not None or devices.is_capturing(device.type):
             self._was_put_off = True
             return  # Nothing would run until that ends.
-        if self._was_put_off and (stream := devices.current_stream(device)) is not None:
-            stream.record_event().synchronize()  # A trial must not overtake a graph's replay.
+        if self._was_put_off:
+            devices.wait_for_stream(device)  # A trial must not overtake a graph's replay.
         self._was_put_off = False
         if device.type in self.waiting:
             self.probe(group, state, device, at_creation=False)
@@ -104,7 +106,8 @@ class GroupProber:
             fixed = {cell: earlier.get(cell, UNTESTED) for cell in cells}
         target, deadline = self._target(group, device), Deadline(stall=self.info.timeout)
         # On a group that the job has used, a call of ours could pair with one that is in flight.
-        if self.info.has_store and (self.is_in_use or group is process_groups.default_group()):
+        is_new_world = self.has_checked_in and group is process_groups.default_group()
+        if self.info.has_store and (self.is_in_use or is_new_world):
             consensus = services.consensus(group, self.info, AFTER_CHECK_IN, not at_creation)
         else:
             consensus = self._through_the_group(target, state.plans[device.type], deadline)

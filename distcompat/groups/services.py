@@ -18,7 +18,15 @@ from distcompat.fallbacks.order import Order
 from distcompat.groups.registry import Registry
 from distcompat.groups.state import GroupState
 from distcompat.integrations import ddp, functional_autograd
-from distcompat.intercept import coverage, creation, functional, observing, other_devices, waits
+from distcompat.intercept import (
+    backend_calls,
+    coverage,
+    creation,
+    functional,
+    observing,
+    other_devices,
+    waits,
+)
 from distcompat.intercept.ledger import Ledger
 from distcompat.intercept.methods import Methods
 from distcompat.plan.cells import Collective
@@ -54,6 +62,8 @@ class Agreement:
 class Job:
     """What is remembered for as long as a default group lasts."""
 
+    store: Any = None
+    """Where its ranks meet, once they have changed. Until then, in the default group's own."""
     world: Agreement | None = None
     subgroups: dict[object, Agreement] = field(default_factory=dict)
     """What follows from the default group's, for each kind of subgroup."""
@@ -80,11 +90,12 @@ class Job:
     def store_for(self, group: Group) -> Any:
         """Return where a group's members meet: for a named subgroup, in the default store."""
         world = process_groups.default_group()
-        if group is world or group not in self._names:
+        if group is not world and group not in self._names:
             return process_groups.store(group)
-        return process_groups.prefixed(
-            f"distcompat/{self._names[group]}", process_groups.store(world)
-        )
+        store = process_groups.store(world) if self.store is None else self.store
+        if group is world:
+            return store
+        return process_groups.prefixed(f"distcompat/{self._names[group]}", store)
 
 
 @dataclass
@@ -106,6 +117,13 @@ class Services:
     def job(self) -> Job:
         world = process_groups.default_group()
         return Job() if world is None else self._jobs.setdefault(world, Job())
+
+    def start_job(self, earlier_world: Group, store: Any) -> Job:
+        """Begin again with other ranks. Only the probes' results still hold."""
+        earlier = self._jobs.get(earlier_world, Job())
+        job = Job(store, private=earlier.private, in_place=earlier.in_place)
+        self._jobs[process_groups.default_group()] = job
+        return job
 
     def timeout(self, info: GroupInfo) -> float:
         """How long to wait for the other members."""
@@ -141,6 +159,8 @@ class Services:
                 if is_later or ddp.has_gaps(plan):
                     ddp.patch(self.ledger, self.registry, reason)
                 functional_autograd.expect(self.ledger, self.registry, plan.device)
+                if plan.traits.is_called_directly:
+                    backend_calls.patch(self.ledger, self.registry, group, plan.device)
             for kind in other_devices.unserved(group, [plan.device for plan in plans]):
                 reason = f"to stage {kind} tensors, for which the group has no backend"
                 self.patch_all(group, kind, reason)

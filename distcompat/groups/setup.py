@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
@@ -48,6 +49,8 @@ class GroupSetup:
     def __init__(self, services: Services, xla: Callable[[], "XlaSetup"]) -> None:
         self.services = services
         self._xla = xla
+        self._agreed: weakref.WeakKeyDictionary[Group, tuple[GroupState, GroupInfo, Agreement]]
+        self._agreed = weakref.WeakKeyDictionary()
 
     def expect_any(self) -> None:
         """Where creation cannot be seen: each group is adopted at its first call."""
@@ -78,7 +81,6 @@ class GroupSetup:
             info = unagreed.find_members(self.services, group)
         self.services.registry.bind(group, GroupState({}))
         self.set_up(group, info, is_in_use=True, is_attached=True)
-        unagreed.watch_reconfiguration(self.services, group)
 
     def check(self, group: Group | None) -> None:
         verification.settle(self.services, verification.groups_of(group))
@@ -94,7 +96,7 @@ class GroupSetup:
                 self._xla().meshes.bind(group)
             inherited = None if is_attached else self._inherited(info)
             agreement = inherited or self._agree(group, info, is_attached)
-            state = self._state(group, info, agreement, is_in_use)
+            state = self._state(group, info, agreement, is_in_use, inherited is None)
         except DistCompatError:
             raise
         except Exception as error:
@@ -112,7 +114,9 @@ class GroupSetup:
             for note in prober.notes():
                 self.services.say(note, info.rank == 0, logging.INFO)
         results = agreement.results | prober.results
-        return replace(agreement, results=results, plans=dict(state.plans), notes=state.notes)
+        agreement = replace(agreement, results=results, plans=dict(state.plans), notes=state.notes)
+        self._agreed[group] = state, info, agreement
+        return agreement
 
     def adopt(self, group: Group) -> GroupState:
         """For a group whose creation was not seen, at its first call."""
@@ -122,6 +126,18 @@ class GroupSetup:
         agreement = self._inherited(info) or self._from_catalogue(info)
         return self._state(group, info, agreement, is_in_use=False)
 
+    def inherit(self, group: Group, info: GroupInfo, parents: Agreement) -> Agreement:
+        """Give a group what its parent's members, among them all its own, have agreed on."""
+        agreement = _narrowed(parents, info)
+        self.services.registry.bind(group, self._state(group, info, agreement, is_in_use=False))
+        return agreement
+
+    def agreed(self, group: Group) -> tuple[GroupInfo, Agreement] | None:
+        """Return what a group's members agreed on as it was set up, if that still holds."""
+        state = self.services.registry.state_of(group)
+        found = self._agreed.get(group)
+        return found[1:] if found and found[0] is state and found[0].plans else None
+
     def _inherited(self, info: GroupInfo) -> Agreement | None:
         """What the default group had agreed about this one's backends. Every rank has the same."""
         job = self.services.job
@@ -130,17 +146,7 @@ class GroupSetup:
             return None
         kind = tuple(info.backends), info.size == 1, info.is_subgroup
         if kind not in job.subgroups:
-            plans = {
-                device: plan for device, plan in world.plans.items() if device in info.backends
-            }
-            config = world.config
-            if config is not None:
-                reach = 0 if info.size == 1 else config.reach
-                config = replace(config, reach=reach, is_subgroup=info.is_subgroup)
-                plans = {device: for_subgroup(plan, config) for device, plan in plans.items()}
-            job.subgroups[kind] = Agreement(
-                info.backends, config, world.results, plans, world.notes
-            )
+            job.subgroups[kind] = _narrowed(world, info)
         return job.subgroups[kind]
 
     def _agree(self, group: Group, info: GroupInfo, is_attached: bool) -> Agreement:
@@ -243,14 +249,21 @@ class GroupSetup:
         return notes
 
     def _state(
-        self, group: Group, info: GroupInfo, agreement: Agreement, is_in_use: bool
+        self,
+        group: Group,
+        info: GroupInfo,
+        agreement: Agreement,
+        is_in_use: bool,
+        has_checked_in: bool = False,
     ) -> GroupState:
         config, plans = agreement.config, dict(agreement.plans)
         state = GroupState(info.backends, plans, agreement.notes)
         if config is None:
             return state
         if type(group) is not dist.ProcessGroup:
-            state.rank, state.size = info.rank, info.size
+            state.rank, state.size = None if info.rank == group.rank() else info.rank, info.size
+            unagreed.watch_reconfiguration(self.services, group)
+        self._agreed[group] = state, info, agreement
         for kind in config.devices:
             if device := devices.chosen_device(kind, info.bound_device):
                 state.devices[kind] = device
@@ -265,7 +278,9 @@ class GroupSetup:
         results = {device: agreement.results[device] for device in in_place}
         results = {device: one for device, one in results.items() if one.skipped != NO_DATA}
         if results:
-            state.prober = GroupProber(self.services, info, config, results, is_in_use)
+            state.prober = GroupProber(
+                self.services, info, config, results, is_in_use, has_checked_in
+            )
         return state
 
     def _from_catalogue(self, info: GroupInfo) -> Agreement:
@@ -278,6 +293,16 @@ class GroupSetup:
             if not traits_of(backend).is_traced  # Lazy tensors have patches of their own.
         }
         return Agreement(info.backends, config, {}, plans, ("Not probed: the catalogue decides.",))
+
+
+def _narrowed(parents: Agreement, info: GroupInfo) -> Agreement:
+    plans = {device: plan for device, plan in parents.plans.items() if device in info.backends}
+    config = parents.config
+    if config is not None:
+        reach = 0 if info.size == 1 else config.reach
+        config = replace(config, reach=reach, is_subgroup=info.is_subgroup)
+        plans = {device: for_subgroup(plan, config) for device, plan in plans.items()}
+    return Agreement(info.backends, config, parents.results, plans, parents.notes)
 
 
 def _in_place_devices(info: GroupInfo, config: ProbeConfig) -> list[str]:

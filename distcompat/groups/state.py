@@ -46,8 +46,9 @@ class GroupState:
     notes: tuple[str, ...] = ()
     prober: Prober | None = None
     rank: int | None = None
+    """For a Python subclass whose own answer is wrong."""
     size: int | None = None
-    """As they were agreed on, for a Python subclass: its own answers may be wrong, or change."""
+    """As it was when the plans were made, for a group that may change unseen."""
     watched: dict[str, "Plan"] = field(default_factory=dict)
     """For a group that stays stock: the plans that tell which of its calls to warn of."""
     orders: dict[str, "Order"] = field(default_factory=dict)

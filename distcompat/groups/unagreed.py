@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch.distributed as dist
+
 from distcompat.c10d import process_groups, spelling, versions
 from distcompat.c10d.process_groups import Group, GroupInfo
 from distcompat.c10d.spelling import LOCAL_GRID
@@ -38,7 +40,7 @@ def state_for(services: Services, group: Group) -> GroupState:
         return GroupState(backends)
     size = process_groups.size_of(group)
     plans = {kind: _plan(services, name, kind, size == 1) for kind, name in backends.items()}
-    if not process_groups.is_as_registered(group):
+    if not process_groups.is_as_registered(group) and not process_groups.is_open(group):
         wrapped = {c for plan in plans.values() for c in plan.wrapped if c in spelling.METHODS}
         services.methods.wrap(type(group), sorted(wrapped), "to warn of a silently wrong call")
         return GroupState(backends, notes=(_STOCK,), watched=plans)
@@ -78,13 +80,15 @@ def find_members(services: Services, group: Group) -> GroupInfo:
 
 
 def watch_reconfiguration(services: Services, group: Group) -> None:
-    """After torchft's ``configure`` the group has other members, though perhaps as many."""
+    """After a subclass's own ``configure``, as torchft's, it has other members, perhaps as many."""
 
     def configure(original: Callable[..., Any], self: Group, *args: Any, **kwargs: Any) -> Any:
         if state := services.registry.bound(self):
             state.leave_stock()
         return original(self, *args, **kwargs)
 
-    owner = next((cls for cls in type(group).__mro__ if "configure" in vars(cls)), None)
-    if owner is not None:
-        services.ledger.wrap(owner, "configure", "its members change there", configure)
+    classes = type(group).__mro__
+    subclasses = classes[: classes.index(dist.ProcessGroup)]
+    for name in ("configure", "reconfigure"):
+        if owner := next((cls for cls in subclasses if name in vars(cls)), None):
+            services.ledger.wrap(owner, name, "its members change there", configure)
