@@ -73,6 +73,15 @@ class Relay(dist.ProcessGroup):
     def allgather(self, outputs: Any, inputs: Any, *options: Any) -> Any:
         return self._kept(inputs, self._group.allgather(outputs, inputs, *options))
 
+    @dynamo.untraced
+    def getSize(self) -> int:
+        """The reducer asks at every step, and divides by it. ``reconfigure`` can change it."""
+        return int(self._group.size())
+
+    @dynamo.untraced
+    def getRank(self) -> int:
+        return int(self._group.rank())
+
     def getBackendName(self) -> str:
         # Told "gloo", DDP's logger would look for a gloo backend in the relay itself.
         return f"{self._group.name()}, relayed"
