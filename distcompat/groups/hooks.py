@@ -21,6 +21,7 @@ from distcompat.groups.registry import Registry
 from distcompat.groups.state import GroupState
 from distcompat.integrations import mesh
 from distcompat.intercept import imports
+from distcompat.intercept.changes import Change, hook_changes
 from distcompat.intercept.creation import Request, hook_creation
 from distcompat.intercept.ledger import Ledger
 from distcompat.plan.notices import Notice, NoticeKind
@@ -111,6 +112,7 @@ class Installation:
         mesh.patch(self.ledger, self.registry)
         for name in (xla.MODEL, xla.BACKEND):
             imports.when_imported(self.ledger, name, lambda module: self.xla.patch(module))
+        hook_changes(self.ledger, self._changing, self._changed)
         self._sees_creation = hook_creation(
             self.ledger, self._choose, self._created, self._creating
         )
@@ -131,6 +133,7 @@ class Installation:
     def attach(self, group: Group) -> None:
         if self.groups:
             self.read_settings()
+            hook_changes(self.ledger, self._changing, self._changed)
             self.groups.attach(group)
 
     def check(self, group: Group | None) -> None:
@@ -178,6 +181,20 @@ class Installation:
                 self.groups.created(group, timeout, is_in_use)
         if self._watching:
             self._watching.created(group)
+
+    def _changing(self, change: Change) -> None:
+        if self.groups:
+            from distcompat.groups import changes
+
+            changes.begin(self.groups, change)
+
+    def _changed(self, group: Group, change: Change) -> None:
+        if group is process_groups.default_group() and change.parent in self._worlds:
+            self._worlds.add(group)
+        if self.groups:
+            from distcompat.groups import changes
+
+            changes.end(self.groups, group, change)
 
     def _adopt(self, group: Group) -> GroupState | None:
         if self._sees_creation and process_groups.default_group() not in self._worlds:
