@@ -48,7 +48,7 @@ BRIEF = {
     "2.10": "test_torchtitan.py or test_fsdp2.py",
     "2.13": "test_torchtitan.py or test_packages.py or torchft or as_a_new_user",
     "2.16": "test_torchtitan.py or test_fsdp2.py or test_collectives.py or test_paths.py"
-    " or test_verify.py or test_properties.py or test_outsiders.py",
+    " or test_verify.py or test_properties.py or test_outsiders.py or test_changes.py",
 }
 
 

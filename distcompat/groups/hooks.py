@@ -183,6 +183,8 @@ class Installation:
             self._watching.created(group)
 
     def _changing(self, change: Change) -> None:
+        if self._watching:
+            self._watching.changing(change)
         if self.groups:
             from distcompat.groups import changes
 

@@ -18,6 +18,7 @@ from distcompat.groups import exiting
 from distcompat.groups.report_file import ReportFile
 from distcompat.groups.services import Services
 from distcompat.integrations import optimizers
+from distcompat.intercept.changes import Change, Narrowing
 from distcompat.intercept.creation import Request
 from distcompat.intercept.ledger import Patch
 from distcompat.probe.result import situations
@@ -119,7 +120,7 @@ class Watching:
         with self._harmlessly():
             is_world = group is process_groups.default_group()
             if is_world and not is_watchable(group):
-                self.leave()
+                self.leave(says_goodbye=False)
             elif is_world and not self._watch:
                 has_store = process_groups.read_info(group).has_store
                 store = process_groups.store(group) if has_store else None
@@ -219,10 +220,19 @@ class Watching:
             self._end("has raised" if has_raised else "has exited", error)
         self.leave()
 
-    def leave(self) -> None:
+    def changing(self, change: Change) -> None:
+        """A default group that shrinks gives its ranks new numbers, so the watch ends there."""
+        if self._watch:
+            self._watch.observer.has_other_groups = True
+            is_world = change.parent is process_groups.default_group()
+            if is_world and isinstance(change, Narrowing) and change.ends_parent:
+                self.leave(says_goodbye=False)
+                self._results.limit = "the default group has been shrunk"
+
+    def leave(self, says_goodbye: bool = True) -> None:
         with self._harmlessly():
             if self._watch:
-                self._watch.leave()
+                self._watch.leave(says_goodbye)
                 self._watch.tracks.release(None)
         self._watch = None
 

@@ -86,10 +86,12 @@ class Rounds:
         self._known_findings: set[tuple[str, str]] = set()
         self._estimate, self._turns, self._beats = ClockEstimate(), 0, False
         self._wake, self._is_leaving = threading.Event(), False
+        self._says_goodbye = True
         self._check: Check | None = None
 
-    def leave(self) -> None:
-        """Have `run` tell the others, and return. Any thread may call this, and `ask`."""
+    def leave(self, says_goodbye: bool = True) -> None:
+        """Have `run` return. Any thread may call this, and `ask`."""
+        self._says_goodbye &= says_goodbye
         self._is_leaving = True
         self._wake.set()
 
@@ -120,7 +122,7 @@ class Rounds:
         board.is_host_dead = self._is_host_dead
         while not board.is_laid_out():
             waited = time.monotonic() - began
-            if self._is_leaving and waited > _GRACE:
+            if self._is_leaving and (waited > _GRACE or not self._says_goodbye):
                 return
             time.sleep(min(max(waited, 0.005), self.period))
         # What is there already belongs to an earlier init.
@@ -134,7 +136,8 @@ class Rounds:
             elif not self._take_turn() and self._member.wants_round(began - self._noticed):
                 self._lead(self.period + _GRACE)
             self._pause(self.period - (time.monotonic() - began))
-        self._say_goodbye()
+        if self._says_goodbye:
+            self._say_goodbye()
 
     def _is_host_dead(self) -> bool:
         """A process that dies keeps its sockets open for a moment, and answers nothing."""

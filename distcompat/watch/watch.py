@@ -283,13 +283,13 @@ class Watch:
     def _is_worth_waiting(self) -> bool:
         return self._threads[-1].is_alive() and self._frozen_for < _FROZEN_AFTER
 
-    def leave(self) -> None:
+    def leave(self, says_goodbye: bool = True) -> None:
         """Tell the others, have the last calls compared, and end both threads."""
         with self._leave_lock:
             try:
                 self.observer.end("has left the job", None)
                 if self._rounds:
-                    self._rounds.leave()
+                    self._rounds.leave(says_goodbye)
                     while self._is_worth_waiting() and self._threads[-1] is not _this_thread():
                         self._threads[-1].join(_TICK)
                 if self.is_on:
