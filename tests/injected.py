@@ -9,6 +9,11 @@ import vendors
 from standins import done
 
 import distcompat
+from distcompat.fallbacks.pending import Pending
+from distcompat.plan.calls import Call
+from distcompat.plan.cells import Cell, Op
+from distcompat.verify import verifier
+from distcompat.verify.check import Check, Checked, words_for
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -58,6 +63,10 @@ def flip_a_bit(flat):
 
 def swap_two(flat):
     flat[[1, 2]] = flat[[2, 1]]
+
+
+def spoil_one(flat):
+    flat[len(flat) // 3] = torch.nan if flat.is_floating_point() else -1
 
 
 def halve(flat):
@@ -138,11 +147,34 @@ def caught(fault, call):
     return None
 
 
+def recorded(collective, size, inputs, outputs, op=Op.SUM, samples=None):
+    """The checks and records of a group of any size, made in one process."""
+    op, samples = op if "reduce" in collective else None, samples or verifier.most_samples(size)
+    checks, records = [], []
+    for rank in range(size):
+        checked = Checked(Cell(collective, op, str(inputs[rank].dtype)[6:]), 0, 1, "")
+        check, pending = Check(checked, words_for(collective, size, samples), 7), Pending()
+        call = Call(collective, rank, size, [outputs[rank]], [inputs[rank]], op)
+        check.read_inputs(call)
+        check.follow(call, pending)
+        pending.finish()
+        assert not check.failure, check.failure
+        records.append(check.take_record(torch.device("cpu")))
+        checks.append(check)
+    return checks, torch.stack(records)
+
+
+def judged(collective, size, *arguments, **keywords):
+    checks, records = recorded(collective, size, *arguments, **keywords)
+    return checks[-1].judge(records, range(size), must_agree=True)
+
+
 ON_REDUCTIONS = {
     "a wrong scale": after(halve),
     "a wrong op": wrong_op,
     "a missing rank": without([0]),
     "an unwritten tail": unwritten_tail,
+    "one spoilt element": after(spoil_one, only=1),
 }
 ON_ALL_REDUCE = {"the wrong group": wrong_group, "one member's bit": after(flip_a_bit, only=1)}
 ON_MOVES = {

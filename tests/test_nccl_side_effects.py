@@ -9,6 +9,8 @@ import torch.distributed as dist
 from on_nccl import run, start
 from ranks import TORCH, needs_torch
 
+import distcompat
+
 pytestmark = on_nccl.marks
 
 AVG = dist.ReduceOp.AVG
@@ -123,3 +125,18 @@ def replayed_before_the_probe(rank):
 @pytest.mark.skipif(TORCH < (2, 8), reason="needs a subgroup that connects as it is made")
 def test_a_probe_that_was_put_off_comes_after_a_graphs_replays():
     assert run(replayed_before_the_probe, 2, env=LAGGING, deadline=40) == [[16] * 4] * 2
+
+
+def verified_with_syncs_forbidden(rank):
+    start(rank)
+    whole, part = ones(6000), ones(3000)
+    torch.cuda.set_sync_debug_mode("error")
+    for _ in range(35):
+        dist.reduce_scatter_tensor(part, whole, AVG)
+        dist.all_gather_into_tensor(whole, part)
+    dist.destroy_process_group()
+    return distcompat.report().verified["right"], distcompat.report().warnings
+
+
+def test_verifying_works_where_syncs_are_forbidden():
+    assert run(verified_with_syncs_forbidden, 2, env={"DISTCOMPAT_VERIFY": "1"}) == [(70, ())] * 2

@@ -58,6 +58,8 @@ def test_each_fault_is_caught_on_every_member_with_the_same_words(device):
     assert first["all_reduce", "one member's bit"][1] == (1,)
     assert first["all_gather", "a changed bit"][1] == (1,)
     assert first["gather", "a changed bit"][1] == (1, 2)  # Either end, or the link.
+    for name in ("all_reduce", "reduce_scatter_tensor", "reduce_scatter"):
+        assert first[name, "one spoilt element"][1] == (1,)
     text, suspects = first["all_reduce", "a wrong scale"]
     assert "0.5 times the right result" in text and suspects == ()
     assert re.match(
@@ -109,6 +111,31 @@ def only_the_exchange(rank):
 @pytest.mark.stack_independent
 def test_a_fault_in_the_exchange_alone_is_raised_on_all_members_too():
     run(only_the_exchange, 2)
+
+
+def mismatched(rank):
+    """Rank 1's call is of a kind that is new, or of one that is not checked again."""
+    distcompat.install(verify=1000)
+    init()
+    ops, errors = dist.ReduceOp, []
+    for op, dtype in [(ops.MAX, torch.float32), (ops.SUM, torch.int32)] * 2:
+        dist.all_reduce(torch.ones(4))
+        dist.all_reduce(*((torch.ones(4, dtype=dtype), op) if rank == 1 else (torch.ones(4),)))
+        with pytest.raises(WrongResultError) as raised:
+            for _ in range(64):
+                dist.all_reduce(torch.ones(4))
+        errors.append((str(raised.value).splitlines()[1:3], raised.value.ranks))
+    return errors
+
+
+@pytest.mark.stack_independent
+def test_a_mismatched_op_or_dtype_raises_on_all_members_even_in_a_call_that_is_not_checked():
+    usual = "  ranks 0, 2: all_reduce SUM float32 of 4 elements"
+    expected = [
+        ([usual, f"  rank 1: all_reduce {odd} of 4 elements"], (1,))
+        for odd in ("MAX float32", "SUM int32")
+    ]
+    assert run(mismatched, 3) == [expected * 2] * 3
 
 
 def through_each_path(rank, device):

@@ -3,24 +3,24 @@
 import gc
 import random
 import sys
+import threading
 
 import on_device
+import one_worker
 import oracle
 import pytest
 import ranks
+import standins
 import torch
 import torch.distributed as dist
+from injected import judged, recorded
 from ranks import holdings, init, needs_torch, premul, run
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import distcompat
-from distcompat.fallbacks.pending import Pending
-from distcompat.plan.calls import Call
-from distcompat.plan.cells import Cell, Collective, Op
-from distcompat.verify import verifier
-from distcompat.verify.check import Check, Checked, words_for
+from distcompat.plan.cells import Collective
 from distcompat.verify.digests import digests
 
 EVERY = {"DISTCOMPAT_VERIFY": "1"}
@@ -97,21 +97,6 @@ def awkward_numbers(rank):
 
 def test_awkward_numbers_raise_nothing():
     assert run(awkward_numbers, 3, env=EVERY) == [720] * 3
-
-
-def judged(collective, size, inputs, outputs):
-    """What the members of a group of any size would conclude, in one process."""
-    op, samples = Op.SUM if "reduce" in collective else None, verifier.most_samples(size)
-    checked = Checked(Cell(collective, op, str(inputs[0].dtype)[6:]), 0, 1, "")
-    records = []
-    for rank in range(size):
-        check, pending = Check(checked, words_for(collective, size, samples), 7), Pending()
-        call = Call(collective, rank, size, [outputs[rank]], [inputs[rank]], op)
-        check.read_inputs(call)
-        check.follow(call, pending)
-        pending.finish()
-        records.append(check.take_record(torch.device("cpu")))
-    return check.judge(torch.stack(records), range(size), must_agree=True)
 
 
 @pytest.mark.stack_independent
@@ -315,10 +300,110 @@ def loose_calls(rank):
     nothing = torch.empty(0, dtype=torch.int64 if rank else torch.float32)
     dist.all_to_all_single(nothing, nothing, [0, 0], [0, 0])
     dist.all_to_all_single(torch.empty(2), torch.ones(2))
+    for dtype in (torch.float32, torch.int16 if rank else torch.float32):  # New on one rank only.
+        dist.broadcast(torch.ones(4096 // dtype.itemsize, dtype=dtype), 0)
     distcompat.check()
-    return distcompat.report().verified["skipped"]
+    return distcompat.report().verified["skipped"], distcompat.report().verified["right"]
 
 
 @pytest.mark.stack_independent
 def test_calls_with_no_one_right_result_are_not_judged():
-    assert run(loose_calls, 2, env={"DISTCOMPAT_VERIFY": "1000"}) == [2, 2]
+    env = {"DISTCOMPAT_VERIFY": "1000", "DISTCOMPAT_WATCH": "off"}  # The watch is stricter.
+    assert run(loose_calls, 2, env=env) == [(2, 2), (3, 2)]
+
+
+def padded_bools(rank):
+    init()
+    generator = torch.Generator().manual_seed(rank)
+    junk = torch.randint(256, (2, 600), generator=generator, dtype=torch.uint8) & 0xC1
+    padded = junk.view(torch.bool)
+    dist.all_gather([torch.empty_like(padded) for _ in range(2)], padded)
+    dist.all_to_all_single(torch.empty_like(padded), padded)
+    for op in ("SUM", "PRODUCT", "MIN", "MAX", "BAND", "BXOR"):
+        dist.all_reduce(junk.clone().view(torch.bool), getattr(dist.ReduceOp, op))
+    return all_were_right()
+
+
+def test_the_bytes_that_torch_empty_leaves_in_a_bool_are_no_alarm():
+    assert run(padded_bools, 2, env=EVERY) == [8, 8]
+
+
+class Awaited(torch._C._distributed_c10d.Work):
+    """It is in flight until someone waits for it."""
+
+    count = 0
+
+    def __init__(self, work):
+        super().__init__()
+        self.work = work
+        Awaited.count += 1
+        assert Awaited.count == 1, "two calls in flight"
+
+    def wait(self, *timeout):
+        if self.work is not None:
+            self.work.wait()
+            self.work, Awaited.count = None, Awaited.count - 1
+        return True
+
+
+def on_poor_backends(rank):
+    def refusing(is_refused):
+        def behave(call):
+            if is_refused(call):
+                raise RuntimeError("This backend lacks that.")
+            return call.run()
+
+        return behave
+
+    standins.register("narrow", lambda call: Awaited(call.run()))
+    standins.register("nogather", refusing(lambda call: "gather" in call.method))
+    standins.register("noint", refusing(lambda call: call.dtype is torch.int32))
+    init()
+    found = []
+    for backend in ("narrow", "nogather", "noint"):
+        group = dist.new_group(backend=backend)
+        for _ in range(140):
+            dist.all_reduce(tensor := torch.ones(3), group=group, async_op=True).wait()
+            assert tensor.tolist() == [2] * 3
+        distcompat.check()
+        found.append((distcompat.report().verified["right"], distcompat.report().warnings))
+    return found
+
+
+@needs_torch(2, 6)
+def test_a_backend_may_take_one_call_at_a_time_or_lack_the_calls_of_verifying():
+    env = {"DISTCOMPAT_VERIFY": "20", "DISTCOMPAT_PROBE": "0"}
+    for (right, warnings), _, (in_all, (gather, reduce)) in run(on_poor_backends, 2, env=env):
+        assert right == in_all >= 7 and not warnings
+        assert "Nothing is verified" in gather and "uint8" in gather and "int32" in reduce
+
+
+def from_callbacks(rank):
+    """Each call is made on the backend's only thread, by the callback of the one before."""
+    tasks, tensor, has_ended = one_worker.start("unlisted"), torch.ones(1), threading.Event()
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+
+    def chain(left):
+        future = dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True).get_future()
+        future.add_done_callback(lambda _: chain(left - 1) if left else has_ended.set())
+
+    tasks.put(lambda: chain(100))
+    assert has_ended.wait(30)
+    distcompat.check()
+    return distcompat.report().verified["skipped"]
+
+
+@needs_torch(2, 8)
+def test_calls_on_the_backends_own_thread_are_counted_and_nothing_waits_there():
+    assert run(from_callbacks, 2, env=EVERY) == [101, 101]
+
+
+@pytest.mark.stack_independent
+def test_an_all_to_all_may_give_the_same_bytes_another_dtype():
+    def is_judged(*tensors):
+        checks, records = recorded(Collective.ALL_TO_ALL_SINGLE, 2, tensors[:2], tensors[2:])
+        return checks[0].is_complete(records)
+
+    floats, as_bytes = torch.ones(2), torch.ones(2).view(torch.uint8)
+    assert not is_judged(floats, as_bytes, floats.clone(), as_bytes.clone())
+    assert is_judged(floats, as_bytes, floats.clone(), as_bytes[:2].clone())

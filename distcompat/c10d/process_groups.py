@@ -104,6 +104,11 @@ def live_groups() -> list[Group]:
     return list(_c10d._world.pg_map)
 
 
+def has_had_subgroups() -> bool:
+    """Also if this rank was no member of them."""
+    return bool(_c10d._world.group_count > 1 or len(_c10d._world.pg_map) > 1)
+
+
 def backends(group: Group) -> dict[str, str]:
     """The backend's name for each device type."""
     if is_registered(group):

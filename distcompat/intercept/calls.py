@@ -1,7 +1,7 @@
 """The three routes of a call: native, repaired, or staged through another device.
 
 Every call that is not known to be native comes to `Calls.run`, from a method or from a functional
-collective. That is the one place at which it is counted and verified.
+collective. So does every call that is checked.
 """
 
 import collections
@@ -85,7 +85,8 @@ class Calls:
         elif stock is None:
             shapes.check(call)
         elif kind is not None and decision.holds_for_kind:
-            self._registry.remember(kind, decision)
+            tally = verifying.tally_for(state, call)
+            self._registry.remember(kind, decision._replace(tally=tally))
 
         def start(check: Check | None) -> Any:
             if stock is not None and check is None and decision.repair is executor.NONE:
@@ -98,7 +99,7 @@ class Calls:
             return self._finish(group, state, own, call.device, pending, is_async, check)
 
         if state.verifiers:
-            return verifying.counted(self._send, group, state, call, options, start)
+            return verifying.counted(self._send, group, state, call, start)
         return start(None)
 
     def _start(

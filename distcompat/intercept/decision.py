@@ -1,6 +1,6 @@
 """The one decision about a call: whether it needs a fallback on its group, and which."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,9 @@ from distcompat.plan.cells import REDUCE_SCATTERS, Collective
 from distcompat.plan.fallback_names import Fallback
 from distcompat.plan.plan import Plan
 
+if TYPE_CHECKING:
+    from distcompat.intercept.verifying import Tally
+
 WRITES_OUTSIDE_INFERENCE = BY_ID["gloo-inference-mode"].may_affect(
     Situation("gloo", "cpu", {Component.TORCH: torch.__version__})
 )
@@ -38,6 +41,8 @@ class Decision(NamedTuple):
     device: torch.device
     holds_for_kind: bool
     """Whether every call of this kind on contiguous tensors is native too, and can skip parsing."""
+    tally: "Tally | None" = None
+    """For such a kind on a verified group."""
 
 
 def decide(

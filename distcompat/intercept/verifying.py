@@ -1,17 +1,17 @@
 """Bringing each of a group's calls before its verifier."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
-import torch.distributed as dist
+import torch
 from torch import Tensor
 
-from distcompat.c10d import arguments, devices, dynamo
+from distcompat.c10d import arguments, devices, dynamo, user_code
 from distcompat.c10d.process_groups import Group
 from distcompat.fallbacks.pending import Pending
+from distcompat.groups.registry import Registry
 from distcompat.groups.state import GroupState
-from distcompat.intercept.ledger import Ledger
 from distcompat.plan.calls import DTYPE_NAMES, Call
 from distcompat.plan.cells import POINT_TO_POINT, Cell, Collective
 from distcompat.verify.check import Check
@@ -24,15 +24,13 @@ Start = Callable[[Check | None], Any]
 _UNCHECKED = (*POINT_TO_POINT, Collective.BARRIER)
 
 
-def counted(
-    send: SendOn, group: Group, state: GroupState, call: Call, options: Any, start: Start
-) -> Any:
+def counted(send: SendOn, group: Group, state: GroupState, call: Call, start: Start) -> Any:
     """``start`` makes the call, with its check if it gets one."""
     if call.collective in _UNCHECKED:
         return start(None)
     tensors = call.outputs + call.inputs
     cell = Cell(call.collective, call.op, DTYPE_NAMES[tensors[0].dtype])
-    return _counted(send, group, state, cell, tensors, options, start)
+    return _counted(send, group, state, cell, tensors, start)
 
 
 def counted_unread(
@@ -46,8 +44,38 @@ def counted_unread(
     """A call that cannot be read still counts, since the other members' may be plain."""
     if cell.collective in _UNCHECKED:
         return native()
-    tensors = arguments.tensors_in(given)
-    return _counted(send, group, state, cell, tensors, given[-1], lambda _: native())
+    return _counted(send, group, state, cell, arguments.tensors_in(given), lambda _: native())
+
+
+class Tally(NamedTuple):
+    """Counts the plain calls of one native kind that need neither a check nor a turn.
+
+    Those are nearly all of a job's calls, and parsing them would cost more than all its checks.
+    """
+
+    state: GroupState
+    cell: Cell
+    device: torch.device
+
+    def admit(self, tensor: Any, first: Any) -> Callable[[], None] | None:
+        """Return what to call once the call has started, or None if it must go to `counted`.
+
+        ``tensor``: its input. ``first``: its first argument, which may be a larger output.
+        """
+        state, cell, device = self
+        verifier = state.verifiers.get(device.type)
+        if verifier is None or verifier.is_due or state.batch or devices.is_capturing(device.type):
+            return None
+        elements = max(tensor.numel(), first.numel() if type(first) is Tensor else 0)
+        if verifier.wants(cell, elements):
+            return None
+        return functools.partial(verifier.count, cell, elements, None)
+
+
+def tally_for(state: GroupState, call: Call) -> Tally | None:
+    if not state.verifiers or call.collective in _UNCHECKED:
+        return None
+    return Tally(state, call.cell._replace(trait=None), call.device)
 
 
 @dynamo.untraced
@@ -57,7 +85,6 @@ def _counted(
     state: GroupState,
     cell: Cell,
     tensors: list[Tensor],
-    options: Any,
     start: Start,
 ) -> Any:
     device = tensors[0].device
@@ -69,39 +96,44 @@ def _counted(
     if state.batch is not None:
         state.batch.has_counted_calls = True
     elif verifier.is_due:
-        take_turn(send, group, state, verifier, not getattr(options, "asyncOp", True))
+        verifier.take_turn(link_for(send, group, state, verifier))
     # Only the root of a gather has the whole.
     sized = tensors[-1:] if cell.collective is Collective.GATHER_TENSOR else tensors
-    check = verifier.choose(cell, max(map(Tensor.numel, sized)))
-    work = start(check)
-    verifier.count(check)  # Not if it was refused: this rank alone may try again.
+    elements = max(map(Tensor.numel, sized))
+    check = verifier.choose(cell, elements)
+    # A check waits for the group's earlier calls. This member abstains where it could not.
+    work = start(check if check and _may_block(state, device.type) else None)
+    verifier.count(cell, elements, check)  # Not if it was refused: this rank alone may try again.
     return work
 
 
 def after_batch(send: SendOn, group: Group, state: GroupState) -> None:
     for verifier in list(state.verifiers.values()):
         if verifier.is_due:
-            take_turn(send, group, state, verifier, may_block=False)
+            verifier.take_turn(link_for(send, group, state, verifier))
 
 
-def take_turn(
-    send: SendOn, group: Group, state: GroupState, verifier: Verifier, may_block: bool
-) -> None:
-    verifier.take_turn(_link(send, group, state, verifier), may_block)
+def unsettled(
+    registry: Registry, groups: Iterable[Group]
+) -> Iterator[tuple[Group, GroupState, Verifier]]:
+    for group in groups:
+        if (state := registry.bound(group)) and not state.has_changed(group):
+            for verifier in dict.fromkeys(state.verifiers.values()):
+                if verifier.has_checks:
+                    yield group, state, verifier
 
 
-def settle(send: SendOn, group: Group, state: GroupState, verifier: Verifier) -> None:
-    verifier.settle(_link(send, group, state, verifier))
+def _may_block(state: GroupState, device_type: str) -> bool:
+    """Not on the thread on which the backend makes its calls, one after another."""
+    return not (state.plans[device_type].traits.orders_calls and user_code.is_in_a_callback())
 
 
-def _link(send: SendOn, group: Group, state: GroupState, verifier: Verifier) -> Link:
+def link_for(send: SendOn, group: Group, state: GroupState, verifier: Verifier) -> Link:
     device = verifier.device
     rank, size = state.place_in(group)
-    return Link(state.plans[device.type], rank, size, device, functools.partial(send, group))
+    plan, order = state.plans[device.type], state.orders.get(device.type)
+    may_block = _may_block(state, device.type)
+    return Link(plan, rank, size, device, functools.partial(send, group), order, may_block)
 
 
-def before_destroying(ledger: Ledger, around: Callable[..., Any]) -> None:
-    module, name = dist.distributed_c10d, "destroy_process_group"
-    if (module, name) not in ledger:
-        ledger.wrap(module, name, "to settle the last checks", around)
-        ledger.rebind(module, [name])
+dynamo.never_trace(Tally.admit)

@@ -5,6 +5,7 @@ Outside these bounds no order of the operations could have given it, so there is
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,10 @@ from distcompat.verify.digests import integer_like
 _FOLDS = {Op.BAND: torch.bitwise_and, Op.BOR: torch.bitwise_or, Op.BXOR: torch.bitwise_xor}
 _ON_BOOLS = {Op.SUM: Op.MAX, Op.PRODUCT: Op.MIN}
 _TOP_BIT = -(1 << 63)
+_EXTRA_ROUNDINGS = 3
+"""Beside one for each member: for a factor, for the product with it, and for a last cast."""
+_DEVIATIONS = 9
+"""The chance to exceed it is 2 exp(-9^2 / 2), or 5e-18, even if every element errs all it can."""
 
 
 class Bound(NamedTuple):
@@ -36,6 +41,16 @@ class Bound(NamedTuple):
         return self.is_known & ~((got - self.expected).abs() <= self.slack)
 
 
+class Shape(NamedTuple):
+    """What the bound needs to know of the runs that make up one block. Each is an upper limit."""
+
+    run_length: int
+    roots: float
+    """The sum of the square roots of their lengths."""
+    additions: int
+    """How many roundings an element can meet on its way into the block's sum."""
+
+
 def can_bound(op: Op, dtype: torch.dtype) -> bool:
     facts = DTYPES[DTYPE_NAMES[dtype]]
     if facts.kind is Kind.FLOAT:
@@ -49,8 +64,6 @@ def values(words: Tensor, dtype: torch.dtype) -> Tensor:
     kind, size = DTYPES[DTYPE_NAMES[dtype]][:2]
     if kind is Kind.FLOAT:
         return words.to(integer_like(dtype)).contiguous().view(dtype).to(torch.float64)
-    if kind is Kind.BOOL:
-        return (words != 0).to(torch.int64)
     return words & ((1 << 8 * size) - 1) if kind is Kind.UNSIGNED and size < 8 else words
 
 
@@ -67,13 +80,48 @@ def bound(op: Op, dtype: torch.dtype, inputs: Tensor, factors: Tensor) -> Bound:
     return Bound(expected, slack, inputs.isfinite().all(0))
 
 
+def of_weighted_sums(
+    op: Op,
+    dtype: torch.dtype,
+    tables: Sequence[Tensor],
+    factors: Tensor,
+    shape: Shape,
+    own: torch.dtype,
+) -> Bound:
+    """The bound for the weighted sum of each block. ``own``: the dtype that we have summed in.
+
+    `_of_sum` limits each element's error by a linear form of the inputs' magnitudes, so the same
+    form of their norms limits the norm of the errors. The errors do not depend on our random signs.
+    So by Hoeffding's inequality, their weighted sum is within `_DEVIATIONS` times that norm.
+    """
+    sums, norms, largest = tables
+    own_error = shape.additions * unit_roundoff(own) + len(sums) * unit_roundoff(torch.float64)
+    # A norm is itself rounded, and the squares in it may underflow.
+    usual = norms / shape.roots * (1 + (shape.run_length + shape.additions) * unit_roundoff(own))
+    usual += math.sqrt(torch.finfo(own).tiny)
+    each = _of_sum(op, dtype, usual, factors, extra=0 if op is Op.SUM else _EXTRA_ROUNDINGS)
+    assert each.terms is not None
+    # Our own errors do depend on the signs. Both the inputs' sums and the result's have them.
+    summed = math.sqrt(shape.run_length) * (2 * each.terms.abs().sum(0) + each.slack)
+    slack = shape.roots * (_DEVIATIONS * each.slack + 2 * own_error * summed)
+    is_known = excludes_nan(op, dtype, largest, factors)
+    is_known &= shape.roots * summed < torch.finfo(own).max
+    return Bound(_of_sum(op, dtype, sums, factors).expected, slack, is_known)
+
+
+def excludes_nan(op: Op, dtype: torch.dtype, largest: Tensor, factors: Tensor) -> Tensor:
+    """Whether no NaN can come from inputs of at most these magnitudes, as by an overflow."""
+    if op in (Op.MIN, Op.MAX):
+        return ~largest.isnan().any(0)
+    return bound(op, dtype, largest if op in SUMS else largest.clamp(min=1), factors).is_known
+
+
 def unit_roundoff(dtype: torch.dtype) -> float:
     return math.ldexp(0.5, -DTYPES[DTYPE_NAMES[dtype]].mantissa)
 
 
-def _growth(dtype: torch.dtype, members: int) -> float:
-    """A rounding for each member, for a factor, for the product with it, and for a last cast."""
-    roundings = (members + 3) * (2 if dtype is torch.float64 else 1)  # There, ours count too.
+def _growth(dtype: torch.dtype, members: int, extra: int = _EXTRA_ROUNDINGS) -> float:
+    roundings = (members + extra) * (2 if dtype is torch.float64 else 1)  # There, ours count too.
     return math.expm1(min(700, roundings * math.log1p(unit_roundoff(dtype))))
 
 
@@ -83,12 +131,14 @@ def _least(dtype: torch.dtype) -> float:
     return tiny if tiny < 1e-30 else 2 * tiny * unit_roundoff(dtype)
 
 
-def _of_sum(op: Op, dtype: torch.dtype, inputs: Tensor, factors: Tensor) -> Bound:
+def _of_sum(
+    op: Op, dtype: torch.dtype, inputs: Tensor, factors: Tensor, extra: int = _EXTRA_ROUNDINGS
+) -> Bound:
     members, least = len(inputs), _least(dtype)
     if op is not Op.PREMUL_SUM:
         factors = torch.full_like(factors, 1 / members if op is Op.AVG else 1)
     factors = factors.view(members, *[1] * (inputs.dim() - 1))
-    terms, growth = inputs * factors, _growth(dtype, members)
+    terms, growth = inputs * factors, _growth(dtype, members, extra)
     total, unscaled = terms.abs().sum(0), inputs.abs().sum(0)
     floor = (2 * members + 1) * least * max(1, float(factors.abs().max()))
     slack = growth * total + floor
@@ -110,10 +160,11 @@ def _of_product(dtype: torch.dtype, inputs: Tensor) -> Bound:
 
 def _of_integers(op: Op, dtype: torch.dtype, inputs: Tensor) -> Bound:
     kind, size = DTYPES[DTYPE_NAMES[dtype]][:2]
-    if kind is Kind.BOOL:
-        op = _ON_BOOLS.get(op, op)
     slack = torch.zeros_like(inputs[0])
     is_known = slack == 0
+    if kind is Kind.BOOL:
+        # A byte that torch.empty has left is true, but two of them may add up to 0.
+        op, is_known = _ON_BOOLS.get(op, op), ((inputs == 0) | (inputs == 1)).all(0)
     if op in _FOLDS:
         expected = functools.reduce(_FOLDS[op], inputs)
     elif op in (Op.MIN, Op.MAX):

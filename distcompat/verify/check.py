@@ -3,7 +3,6 @@
 import itertools
 import struct
 import weakref
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,19 +10,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distcompat.c10d import devices, dynamo, modes
+from distcompat.c10d import devices, dynamo, modes, transfers
 from distcompat.errors import summarize
 from distcompat.fallbacks import layout
 from distcompat.fallbacks.host_work import HostWork
 from distcompat.fallbacks.pending import Pending
 from distcompat.plan.calls import Call
 from distcompat.plan.cells import ALL_TO_ALLS, DTYPES, REDUCTIONS, Cell, Collective, Kind, Op
-from distcompat.verify import moves, reductions, samples
+from distcompat.verify import blocks, moves, reductions, samples
 from distcompat.verify.digests import digests
 from distcompat.verify.outcome import Outcome
 
 # A record's words. After these come two halves: for the inputs, and for the outputs.
-_SIGNATURE, _DIGEST, _FACTOR, _NARROW_FACTOR, _HEAD = range(5)
+_IS_MADE, _IS_WIDE, _DIGEST, _FACTOR, _NARROW_FACTOR, _DTYPE, _SURPLUS, _HEAD = range(8)
+WORDS_A_SAMPLE = 2 + blocks.ROWS
+"""Each half of a reduction's record has the samples, and a table of half as many blocks."""
 _ALL_REDUCES = (Collective.ALL_REDUCE, Collective.ALL_REDUCE_COALESCED)
 
 
@@ -36,16 +37,16 @@ class Checked(NamedTuple):
     number: int
     line: str
 
-    @property
-    def shared(self) -> tuple[str, int]:
-        """In an all-to-all each member has its own size, and one that is empty any dtype."""
-        if self.cell.collective in ALL_TO_ALLS:
-            return str(self.cell.collective), 0
-        return str(self.cell), self.elements
-
 
 def words_for(collective: Collective, size: int, most_samples: int) -> int:
-    return _HEAD + 2 * (most_samples if collective in REDUCTIONS else min(size, most_samples))
+    if collective in REDUCTIONS:
+        return _HEAD + 2 * WORDS_A_SAMPLE * (most_samples // 2)
+    return _HEAD + 2 * min(size, most_samples)
+
+
+def _samples_and_table(half: Tensor) -> tuple[Tensor, Tensor]:
+    count = 2 * half.shape[-1] // WORDS_A_SAMPLE
+    return half[..., :count], half[..., count:].unflatten(-1, (blocks.ROWS, -1))
 
 
 @dataclass
@@ -61,6 +62,7 @@ class Check:
     _is_done: bool = False
     _event: object = None
     _segments: list[samples.Segment] = field(default_factory=list)
+    _regions: list[blocks.Region] = field(default_factory=list)
     _work: Callable[[], HostWork | None] = lambda: None
 
     def _halves(self, record: Tensor) -> Sequence[Tensor]:
@@ -93,13 +95,21 @@ class Check:
 
     def _read_inputs(self, call: Call) -> None:
         self._record = record = torch.zeros(self.words, dtype=torch.int64, device=call.device)
-        record[_SIGNATURE].fill_(1 + zlib.crc32(str(self.call.shared).encode()))
+        record[_IS_MADE].fill_(1)
         half = self._halves(record)[0]
+        if call.collective in ALL_TO_ALLS and any(map(Tensor.numel, call.tensors)):
+            sent, received = (sum(t.nbytes for t in side) for side in (call.inputs, call.outputs))
+            record[_DTYPE].fill_(1 + list(DTYPES).index(str(self.call.cell.dtype)))
+            record[_SURPLUS].fill_(sent - received)
         if call.op is None:
             moves.record_sent(call, half)
             return
-        self._segments = samples.choose(call, len(half), self.seed)
-        samples.record(self._segments, call.inputs, half, is_input=True)
+        sampled, table = _samples_and_table(half)
+        self._segments = samples.choose(call, len(sampled), self.seed)
+        samples.record(self._segments, call.inputs, sampled, is_input=True)
+        self._regions = blocks.cut(call, table.shape[1])
+        blocks.record_inputs(self._regions, call, table)
+        record[_IS_WIDE].fill_(blocks.sums_in_float64(call))
         if call.op is Op.PREMUL_SUM:
             _record_factor(call.factor, record)
 
@@ -110,7 +120,9 @@ class Check:
         if call.op is None:
             moves.record_received(call, half)
         else:
-            samples.record(self._segments, call.outputs, half, is_input=False)
+            sampled, table = _samples_and_table(half)
+            samples.record(self._segments, call.outputs, sampled, is_input=False)
+            blocks.record_outputs(self._regions, call, table)
         if call.collective in _ALL_REDUCES:
             for index, output in enumerate(call.outputs):
                 record[_DIGEST : _DIGEST + 1].add_(digests(output), alpha=2 * index + 1)
@@ -132,12 +144,15 @@ class Check:
             stream = module.current_stream(record.device)
             stream.wait_event(self._event)
             devices.record_stream(record, stream)
+        if device.type == "cpu":
+            return transfers.to_host([record], record.device)[0]
         return record.to(device)
 
     def is_complete(self, records: Tensor) -> bool:
-        """Whether every member has a record, and of a call like the others'."""
-        signatures = records[:, _SIGNATURE]
-        return bool(signatures[0] != 0 and (signatures == signatures[0]).all())
+        """False if a member has abstained, or has given an all-to-all's bytes another dtype."""
+        dtypes_differ = len(set(records[:, _DTYPE].tolist()) - {0}) > 1
+        is_recast = dtypes_differ and not records[:, _SURPLUS].sum()
+        return bool(records[:, _IS_MADE].all()) and not is_recast
 
     def judge(self, records: Tensor, members: Sequence[int], must_agree: bool) -> Outcome | None:
         """``records`` has a row for each member."""
@@ -146,11 +161,20 @@ class Check:
             return moves.judge(inputs, outputs, members)
         factors = records[:, _FACTOR].contiguous().view(torch.float64)
         factors = factors + records[:, _NARROW_FACTOR].to(torch.int32).view(torch.float32)
-        outcome = reductions.judge_samples(op, self._segments, inputs, outputs, factors, members)
+        (given, given_table), (got, got_table) = map(_samples_and_table, (inputs, outputs))
+        outcome = reductions.judge_samples(op, self._segments, given, got, factors, members)
+        is_wide = records[:, _IS_WIDE] != 0
+        if not (outcome and outcome.is_wrong):
+            tables = given_table, got_table, is_wide
+            outcome = (
+                reductions.judge_blocks(op, self._regions, *tables, factors, members) or outcome
+            )
         if (outcome and outcome.is_wrong) or collective not in _ALL_REDUCES:
             return outcome
         is_float = DTYPES[str(dtype)].kind in (Kind.FLOAT, Kind.COMPLEX)
-        if is_float and not must_agree:
+        # A NaN's sign and payload depend on the order of a sum's operands.
+        has_nan = blocks.floats_of(got_table, is_wide)[:, blocks.LARGEST].isnan().any(1).all()
+        if is_float and (has_nan or not must_agree):
             return outcome
         found = records[:, _DIGEST].tolist()
         return reductions.judge_agreement(found, is_float, members) or outcome

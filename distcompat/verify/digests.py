@@ -10,6 +10,8 @@ import random
 import torch
 from torch import Tensor
 
+from distcompat.c10d import transfers
+
 _WIDTH = 1021
 """Odd, as the sums wrap: one change to each of 2^n elements could add up to 0."""
 _BLOCK = 511 * _WIDTH
@@ -27,15 +29,32 @@ def bits(tensor: Tensor) -> Tensor:
     return tensor.view(integer_like(tensor.dtype))
 
 
+def flat_bits(tensor: Tensor, begin: int, end: int) -> Tensor:
+    """The `bits` of these elements, in row-major order whatever the layout."""
+    words = bits(tensor)
+    if words.is_contiguous():
+        return words.view(-1)[begin:end]
+    return words.take(torch.arange(begin, end, device=words.device))
+
+
 def integer_like(dtype: torch.dtype) -> torch.dtype:
     return _INTEGERS[dtype.itemsize]
+
+
+def constant(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a flat CPU tensor to the device, and wait for that, so that any stream may use it."""
+    if device.type == "cpu":
+        return tensor
+    copy = transfers.to_device(tensor, device)
+    transfers.to_host([copy[:1]], device)
+    return copy
 
 
 @functools.cache
 def weights(device: torch.device) -> Tensor:
     generator = random.Random(0)  # Not torch's, which is the job's.
     odd = [(generator.getrandbits(64) | 1) - (1 << 63) for _ in range(2 * _WIDTH)]
-    return torch.tensor(odd, dtype=torch.int64, device=device)
+    return constant(torch.tensor(odd, dtype=torch.int64, device="cpu"), device)
 
 
 def digests(tensor: Tensor, parts: int = 1, rows: slice | None = None) -> Tensor:
@@ -57,11 +76,7 @@ def digests(tensor: Tensor, parts: int = 1, rows: slice | None = None) -> Tensor
 
 
 def _block_digests(tensor: Tensor, begin: int, count: int, length: int) -> Tensor:
-    words, end = bits(tensor), begin + count * length
-    if words.is_contiguous():
-        words = words.view(-1)[begin:end]
-    else:
-        words = words.take(torch.arange(begin, end, device=words.device))
+    words = flat_bits(tensor, begin, begin + count * length)
     width = min(length, _WIDTH)
     height = -(-length // width)
     scratch = words.new_empty(count, height * width)
@@ -69,6 +84,9 @@ def _block_digests(tensor: Tensor, begin: int, count: int, length: int) -> Tenso
     if tensor.is_floating_point():
         # -0.0 is the lowest integer. It counts as 0.0, which a move built from a sum makes of it.
         torch.threshold(words, torch.iinfo(words.dtype).min, 0, out=filled)
+    elif tensor.dtype is torch.bool:
+        # torch.empty leaves any byte there, and a backend's copy may turn it into 1.
+        filled.copy_(words != 0)
     else:
         filled.copy_(words)
     if length % width:

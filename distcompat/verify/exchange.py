@@ -6,7 +6,10 @@ wrong scale can change.
 
 import contextlib
 import functools
+import hashlib
+import operator
 import socket
+import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,24 +18,30 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distcompat.c10d import devices, modes
+from distcompat.c10d import devices, modes, transfers
+from distcompat.errors import summarize
 from distcompat.fallbacks import executor
+from distcompat.fallbacks.order import Order
 from distcompat.fallbacks.pending import Pending, Send
 from distcompat.plan.calls import Call
 from distcompat.plan.cells import Cell, Collective, Op
 from distcompat.plan.plan import Plan
 from distcompat.plan.verdicts import Status, verdict_of
-from distcompat.verify.digests import digests
+from distcompat.verify.digests import constant, digests
 
 # A row's words: its digest, a stamp of its sender and turn, the sender's host, then the records.
 _DIGEST, _STAMP, _HOST = range(3)
 HEAD = _HOST + 8
 
-CELLS = (Cell(Collective.ALL_GATHER, None, "uint8"), Cell(Collective.ALL_REDUCE, Op.SUM, "int32"))
-"""The calls that verifying needs. Every probe tries them, so that none has to in mid-job."""
 _CHEAPER = Cell(Collective.ALL_GATHER_TENSOR, None, "uint8")
 
-_BALLOT, _COPIES = 10007, 9
+_BALLOT, _COPIES, _ROLL_BALLOTS = 10007, 9, 4
+_REFUSES_WITHIN = 5.0
+"""Seconds. A later error may be a timeout, which the other members would not share."""
+
+
+class RefusedError(Exception):
+    """The backend lacks the all-reduce of int32 or the all-gather of bytes."""
 
 
 class Rows(NamedTuple):
@@ -54,6 +63,7 @@ class Votes(NamedTuple):
     is_wrong: bool
     is_damaged: bool
     """The exchange itself has gone wrong."""
+    rolls_differ: bool = False
 
 
 class InFlight(NamedTuple):
@@ -70,21 +80,36 @@ class Link:
     size: int
     device: torch.device
     send: Send
+    order: Order | None
+    may_block: bool
+    """False on a backend's own thread, which would wait for a call that only it can make."""
+    is_untried: bool = False
+    """The backend has yet to show that it has our calls, so a prompt error is its refusal."""
+
+    @property
+    def goes_alone(self) -> bool:
+        """Whether our calls must have the backend to themselves: mooncake-two-calls-in-flight."""
+        return self.may_block and self.plan.traits.most_in_flight == 1
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
         """On a stream of its own, so that reading a result never waits for the job's kernels."""
-        module = devices.stream_module(self.device.type)
+        callers = devices.current_stream(self.device)
         with modes.unobserved(), contextlib.ExitStack() as stack:
-            if module is not None:
+            if callers is not None:
                 stream = devices.side_stream(self.device, "verify")
+                if self.goes_alone:
+                    stack.callback(callers.wait_stream, stream)
                 stack.enter_context(devices.on_stream(stream, self.device))
             yield
 
     def row(self, records: list[Tensor], turn: int) -> Tensor:
         row = torch.cat([_head(self.device), *records])
         row[_STAMP].fill_(turn * self.size + self.rank + 1)
-        row[:_STAMP] = digests(row[_STAMP:])
+        try:
+            row[:_STAMP] = digests(row[_STAMP:])
+        except RuntimeError:  # The device lacks an op. The other members still expect a row.
+            row[:_STAMP] = digests(row[_STAMP:].cpu())
         return row
 
     def gather(self, row: Tensor) -> InFlight:
@@ -106,17 +131,25 @@ class Link:
         is_intact = digests(words[:, _STAMP:], self.size) == words[:, _DIGEST]
         return Rows(words, is_intact & (words[:, _STAMP] == stamps))
 
-    def vote(self, own: Votes) -> InFlight:
-        ballots = torch.zeros(len(own), _COPIES, dtype=torch.int32, device=self.device)
-        for ballot, is_so in zip(ballots, own, strict=True):
-            ballot.fill_(_BALLOT * is_so)
-        return self.sum(ballots.view(-1))
+    def vote(self, own: Votes, roll: int) -> InFlight:
+        """``roll``: its digest. Each member adds one number that it draws from that, and takes away
+        the one that the next member would draw. So they add up to zero if the rolls are equal.
+        """
+        drawn = (_drawn(roll, rank) for rank in (self.rank, (self.rank + 1) % self.size))
+        numbers = [own.is_wrong, own.is_damaged, *map(operator.sub, *drawn)]
+        ballots = [_BALLOT * number for number in numbers for _ in range(_COPIES)]
+        return self.sum(
+            constant(torch.tensor(ballots, dtype=torch.int32, device="cpu"), self.device)
+        )
 
     def votes(self, voted: InFlight, own: Votes) -> Votes:
         """A number that no ballots add up to is the backend's doing, and is ignored."""
-        totals = self.result(voted).view(len(own), -1).median(1).values.tolist()
-        by_any = (total > 0 and total % _BALLOT == 0 for total in totals)
-        return Votes(*(is_so or other for is_so, other in zip(own, by_any, strict=True)))
+        copies = self.result(voted).tolist()
+        totals = (
+            sorted(copies[at : at + _COPIES])[_COPIES // 2] for at in range(0, len(copies), _COPIES)
+        )
+        wrong, damaged, *rolls = (0 if total % _BALLOT else total for total in totals)
+        return Votes(own.is_wrong or wrong > 0, own.is_damaged or damaged > 0, any(rolls))
 
     def sum(self, tensor: Tensor, like: Call | None = None) -> InFlight:
         both = [tensor]
@@ -124,20 +157,35 @@ class Link:
         return InFlight(self._start(call.but(inputs=both, outputs=both)), tensor)
 
     def result(self, started: InFlight) -> Tensor:
-        finish(started)
-        return started.result.cpu()
+        finish(started.pending)
+        return transfers.to_host([started.result], self.device)[0]
 
     def _start(self, call: Call) -> Pending:
-        return executor.repair(self.plan, call, self.send, Counter())
+        if self.goes_alone and self.order is not None:
+            self.order.wait(self.device)
+        began = time.monotonic()
+        try:
+            pending = executor.repair(self.plan, call, self.send, Counter())
+            if self.goes_alone:
+                finish(pending)
+        except Exception as error:
+            if self.is_untried and time.monotonic() - began < _REFUSES_WITHIN:
+                raise RefusedError(f"it cannot do {call.cell} ({summarize(error)})") from error
+            raise
+        return pending
 
 
-def finish(started: InFlight) -> None:
-    started.pending.finish()
-    started.pending.works = []  # Some backends' Work does its copy again at each wait.
+def finish(pending: Pending) -> None:
+    pending.finish()
+    pending.works = []  # Some backends' Work does its copy again at each wait.
+
+
+def _drawn(roll: int, rank: int) -> bytes:
+    return hashlib.blake2s(f"{roll}/{rank}".encode(), digest_size=_ROLL_BALLOTS).digest()
 
 
 @functools.cache
 def _head(device: torch.device) -> Tensor:
     room = 8 * (HEAD - _HOST)
     head = bytes(8 * _HOST) + socket.gethostname().encode()[:room].ljust(room, b"\0")
-    return torch.frombuffer(bytearray(head), dtype=torch.int64).to(device)
+    return constant(torch.frombuffer(bytearray(head), dtype=torch.int64), device)

@@ -1,12 +1,13 @@
 """What the user is told of a wrong result."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from distcompat.errors import WrongResultError, counted, name_ranks
 from distcompat.plan.calls import TORCH_DTYPES
 from distcompat.verify.check import Checked
 from distcompat.verify.outcome import Outcome
+from distcompat.verify.roll import Entry
 
 _NEXT = (
     "Do not trust what the job has computed since that call. Run `distcompat doctor` on the same "
@@ -46,12 +47,33 @@ def wrong_result(
     return WrongResultError("\n".join([*lines, _NEXT]), outcome.suspects)
 
 
-def damaged_exchange(first: Checked, last: Checked, place: Place) -> WrongResultError:
+def damaged_exchange(first: int, last: int, place: Place) -> WrongResultError:
     return WrongResultError(
         f"distcompat found a wrong result: its own all_gather uint8 on {place}, which held the "
-        f"checks of calls {first.number} to {last.number}. A member got other data than was sent, "
+        f"checks of calls {first} to {last}. A member got other data than was sent, "
         f"where the same was expected. The job's own calls may have gone wrong too.\n{_NEXT}"
     )
+
+
+def different_calls(
+    number: int, line: str, entries: Sequence[Entry], place: Place
+) -> WrongResultError:
+    """``entries``: one for each member. ``line``: this rank's, if it is known."""
+    by_call: dict[str, list[int]] = {}
+    for rank, entry in zip(place.members, entries, strict=True):
+        call = f"{entry.cell} of {counted(entry.elements, 'element')}"
+        by_call.setdefault(call, []).append(rank)
+    calls = sorted(by_call.items(), key=lambda item: -len(item[1]))
+    has_majority = len(calls[0][1]) > len(calls[1][1])
+    lines = [
+        f"distcompat found a wrong result: the ranks disagree about call {number} on {place}"
+        f"{f', at {line}' if line else ''}.",
+        *(f"  {name_ranks(ranks)}: {call}" for call, ranks in calls[:8]),
+        "All must pass the same op, dtype and size. This is a fault of the script, and not of the "
+        "backend. Do not trust what the job has computed since that call.",
+    ]
+    suspects = sorted(set(place.members) - set(calls[0][1])) if has_majority else []
+    return WrongResultError("\n".join(lines), suspects)
 
 
 def _size_name(size: int) -> str:

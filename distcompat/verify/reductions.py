@@ -1,14 +1,15 @@
-"""Judging a reduction by its samples, and an all-reduce also by whether the members agree."""
+"""Judging a reduction by its samples and blocks, and an all-reduce by whether the members agree."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from distcompat.errors import name_ranks
-from distcompat.plan.cells import Op
-from distcompat.verify import bounds
+from distcompat.plan.cells import SUMS, Op
+from distcompat.verify import blocks, bounds
+from distcompat.verify.blocks import LARGEST, NORM, Region
 from distcompat.verify.bounds import Bound
 from distcompat.verify.outcome import Outcome
 from distcompat.verify.samples import Segment
@@ -36,7 +37,9 @@ def judge_samples(
         bound = bounds.bound(op, segment.dtype, given, factors)
         owners = segment.owners or range(len(members))
         own = outputs[owners.start : owners.stop : owners.step, begin : begin + width]
-        got = bounds.values(own, segment.dtype)
+        got = bounds.values(
+            own.bool().long() if segment.dtype is torch.bool else own, segment.dtype
+        )
         with_results.update(owners)
         if (missed := bound.is_missed_by(got)).any():
             wrong.append((segment, owners, bound, got, missed))
@@ -119,6 +122,79 @@ def _far_off(segment: Segment, bound: Bound, got: Tensor) -> Outcome | None:
     if not error > most:
         return None
     return Outcome(False, f"The result is off by {error:.0%} of its size.")
+
+
+def judge_blocks(
+    op: Op,
+    regions: list[Region],
+    inputs: Tensor,
+    outputs: Tensor,
+    is_wide: Tensor,
+    factors: Tensor,
+    members: Sequence[int],
+) -> Outcome | None:
+    """``inputs`` and ``outputs``: a recorded table for each member."""
+    for dtype in dict.fromkeys(region.dtype for region in regions):
+        alike = [region for region in regions if region.dtype is dtype]
+        columns = alike[0].columns
+        given, got = (side[..., columns.start : columns.stop] for side in (inputs, outputs))
+        if dtype.is_floating_point:
+            given, got = blocks.floats_of(given, is_wide), blocks.floats_of(got, is_wide)
+        if alike[0].source.first_owner is not None:
+            # Each member has filled in the blocks of its own part.
+            got = torch.cat([got[:, :LARGEST].sum(0), got[:, LARGEST:].amax(0)])[None]
+        own = torch.float64 if is_wide.all() else torch.float32
+        for missed, text in _block_faults(op, alike, given, got, factors, own):
+            if missed.any():
+                return _located(alike, missed, text, members)
+    return None
+
+
+def _block_faults(
+    op: Op, regions: list[Region], given: Tensor, got: Tensor, factors: Tensor, own: torch.dtype
+) -> Iterator[tuple[Tensor, str]]:
+    """For each way to be wrong, the blocks that are, in each row of ``got``."""
+    dtype, differs = regions[0].dtype, "does not add up to the inputs"
+    if not dtype.is_floating_point:
+        errors = got[:, blocks.SUMS] - given[:, blocks.SUMS].sum(0)
+        yield (errors << (64 - 8 * dtype.itemsize) != 0).any(1), differs
+        return
+    excludes_nan = bounds.excludes_nan(op, dtype, given[:, LARGEST], factors)
+    yield excludes_nan & got[:, LARGEST].isnan(), "has a NaN that no input had"
+    if op in SUMS:
+        rows = given[:, blocks.SUMS], given[:, NORM], given[:, LARGEST]
+        bound = bounds.of_weighted_sums(op, dtype, rows, factors, blocks.shape_of(regions), own)
+        missed = bound.is_missed_by(got[:, blocks.SUMS]).any(1)
+        yield missed, f"{differs}, by more than rounding can explain"
+    elif op is not Op.PRODUCT:
+        yield got[:, LARGEST] > given[:, LARGEST].amax(0), "has a number that no input had"
+
+
+def _located(regions: list[Region], missed: Tensor, text: str, members: Sequence[int]) -> Outcome:
+    wrong = {regions[0].columns[column] for column in _true(missed.any(0))}
+    places = [
+        (region, part, block)
+        for region in regions
+        for part in range(region.source.parts)
+        for block, column in enumerate(region.columns_of(part))
+        if column in wrong
+    ]
+    region, _, block = places[0]
+    if len(places) > len(wrong):
+        return Outcome(True, f"The result {text}. There are too many parts to tell in which.")
+    if region.source.first_owner is None:
+        column = region.columns_of(0)[block] - region.columns.start
+        owners, with_results = _true(missed[:, column]) + _true(missed.any(1)), len(members)
+    else:
+        owners = [(one.source.first_owner or 0) + part for one, part, _ in places]
+        with_results = sum(one.source.parts for one in regions)
+    width = region.runs * region.run_length
+    text = (
+        f"Among elements {block * width} to {min((block + 1) * width, region.length) - 1}, the "
+        f"result on rank {members[owners[0]]} {text}."
+    )
+    suspects = tuple(members[owner] for owner in sorted(set(owners)))
+    return Outcome(True, text, suspects if len(suspects) < min(with_results, len(members)) else ())
 
 
 def judge_agreement(digests: list[int], is_float: bool, members: Sequence[int]) -> Outcome | None:

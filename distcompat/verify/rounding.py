@@ -5,7 +5,7 @@ import torch
 from distcompat.plan.calls import TORCH_DTYPES, Call
 from distcompat.plan.cells import DTYPES, Collective, Op
 from distcompat.verify.check import Checked
-from distcompat.verify.digests import bits
+from distcompat.verify.digests import bits, constant
 from distcompat.verify.exchange import HEAD, Link
 
 _FEWEST, _MOST = 256, 1 << 18
@@ -23,8 +23,8 @@ def differs_by_member(link: Link, like: Checked) -> bool:
     numbers = torch.rand(length, generator=generator, dtype=torch.float64, device="cpu")
     numbers = 1 + (numbers - 0.5) / link.size if op is Op.PRODUCT else numbers
     call = Call(Collective.ALL_REDUCE, link.rank, link.size, [], [], op, 0.3)
-    result = link.result(link.sum(numbers.to(dtype).to(link.device), call))
-    own = bits(result)[:: length // _FEWEST][:_FEWEST].to(link.device, torch.int64)
+    result = link.result(link.sum(constant(numbers.to(dtype), link.device), call))
+    own = constant(bits(result)[:: length // _FEWEST][:_FEWEST].long().contiguous(), link.device)
     rows = link.rows(link.gather(link.row([own], turn=0)), turn=0)
     found = rows.words[:, HEAD:]
     # For positive floats, the difference of the bits is that in units of the last place.

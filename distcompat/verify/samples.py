@@ -37,7 +37,9 @@ class Segment(NamedTuple):
         return min(max(self.columns[column], 0), self.length - 1)
 
 
-class _Source(NamedTuple):
+class Source(NamedTuple):
+    """One of a reduction's inputs. The fields are those of a `Segment`."""
+
     source: int
     target: int | None
     parts: int
@@ -47,14 +49,13 @@ class _Source(NamedTuple):
 def choose(call: Call, most: int, seed: int) -> list[Segment]:
     """At most ``most`` positions, evenly spaced from an offset that changes with the seed."""
     most_parts = most // 3
-    sources = [found for found in _sources(call) if call.inputs[found.source].numel()]
-    sources = list(_some(sources, most_parts, seed))
+    chosen = _some(list(sources(call)), most_parts, seed)
     segments = []
-    for source, target, count, first_owner in sources:
+    for source, target, count, first_owner in chosen:
         tensor = real(call.inputs[source])
         length = tensor.numel() // count
-        parts = range(count)[_stride(count, most_parts // len(sources), seed)]
-        inner = most // (len(sources) * len(parts)) - 2
+        parts = range(count)[_stride(count, most_parts // len(chosen), seed)]
+        inner = most // (len(chosen) * len(parts)) - 2
         step = -(-length // inner) | 1  # Odd, so that no power of two in the layout hides a fault.
         offset = seed % step
         owners = None
@@ -65,16 +66,19 @@ def choose(call: Call, most: int, seed: int) -> list[Segment]:
     return segments
 
 
-def _sources(call: Call) -> Iterator[_Source]:
-    for index in range(len(call.inputs)):
+def sources(call: Call) -> Iterator[Source]:
+    """Those that are not empty."""
+    for index, tensor in enumerate(call.inputs):
+        if not tensor.numel():
+            continue
         if call.collective is Collective.REDUCE_SCATTER:
-            yield _Source(index, 0 if index == call.rank else None, 1, index)
+            yield Source(index, 0 if index == call.rank else None, 1, index)
         elif call.collective is Collective.REDUCE:
-            yield _Source(index, 0 if call.outputs else None, 1, call.peer)
+            yield Source(index, 0 if call.outputs else None, 1, call.peer)
         elif call.collective in (Collective.ALL_REDUCE, Collective.ALL_REDUCE_COALESCED):
-            yield _Source(index, index, 1, None)
+            yield Source(index, index, 1, None)
         else:
-            yield _Source(index, index, call.size, 0)
+            yield Source(index, index, call.size, 0)
 
 
 def _stride(count: int, most: int, seed: int) -> slice:

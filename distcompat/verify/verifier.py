@@ -2,35 +2,58 @@
 
 Everything here follows from the count of the group's calls and from facts that all members share,
 so all exchange their records, and raise, at the same call. A check takes a step at each turn: it
-ages, so that an async call can finish; it is exchanged; it is judged, and the members vote; the
-vote is read. Each step waits only for what was started a turn before.
+ages, so that an async call can finish, while the members compare their rolls; it is exchanged; it
+is judged, and the members vote; the vote is read. One all-reduce carries a turn's roll and vote.
+Each step waits only for what was started a turn before.
 """
 
+import functools
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import NoReturn
 
 import torch
 
 from distcompat.c10d import user_code
-from distcompat.plan.cells import ALL_TO_ALLS, Cell
-from distcompat.verify import exchange, messages, rounding
-from distcompat.verify.check import Check, Checked, words_for
-from distcompat.verify.exchange import InFlight, Link, Rows, Votes
+from distcompat.errors import WrongResultError
+from distcompat.plan.cells import ALL_TO_ALLS, Cell, Collective
+from distcompat.verify import exchange, messages, roll, rounding
+from distcompat.verify.check import WORDS_A_SAMPLE, Check, Checked, words_for
+from distcompat.verify.digests import constant
+from distcompat.verify.exchange import InFlight, Link, RefusedError, Rows, Votes
 from distcompat.verify.messages import Place
 from distcompat.verify.outcome import Outcome
 from distcompat.verify.totals import Totals
 
 CALLS_A_TURN = 32
 _BUDGET = 1 << 19
-"""Words in all members' rows of one turn: 4 MiB. In a large group a turn may come sooner."""
+"""Words in all members' rows of one turn: 4 MiB. In a large group with a small N, turns come
+sooner. The first calls of their kinds may take four times that, and then wait for the next turn.
+"""
+_NO_VOTES = Votes(False, False)
 _SAMPLES, _FEWEST_SAMPLES, _MOST_ENDS = 256, 12, 128
 
 
 def most_samples(size: int) -> int:
-    """Room for both ends of every part besides. Beyond 500 members, a check fills half a turn."""
-    fitting = (_BUDGET // size - exchange.HEAD) // 4
+    """Room for both ends of every part besides. Beyond 100 members, a check fills a turn."""
+    fitting = (_BUDGET // size - exchange.HEAD) // WORDS_A_SAMPLE
     return max(_FEWEST_SAMPLES, min(_SAMPLES + 3 * min(size, _MOST_ENDS), fitting))
+
+
+@dataclass
+class _Roll:
+    """The calls between two turns."""
+
+    after: int
+    """The number of the call before them."""
+    entries: list[roll.Entry] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    words: int = 0
+
+    @property
+    def last(self) -> int:
+        return self.after + len(self.entries)
 
 
 @dataclass
@@ -40,7 +63,7 @@ class _Batch:
     row: torch.Tensor
     in_flight: InFlight
     rows: Rows | None = None
-    own: Votes = Votes(False, False)  # noqa: RUF009
+    own: Votes = _NO_VOTES
 
 
 class Verifier:
@@ -58,10 +81,13 @@ class Verifier:
         self.calls = 0
         self._kinds: set[tuple[Cell, int]] = set()
         self._samples = most_samples(len(place.members))
-        self._turn = self._calls_at_turn = 0
-        self._room = self._full_room = _BUDGET // len(place.members) - exchange.HEAD
-        self._new: list[Check] = []
-        self._aged: list[Check] = []
+        self._room = _BUDGET // len(place.members) - exchange.HEAD
+        fitting = self._room // words_for(Collective.ALL_REDUCE, len(place.members), self._samples)
+        self._calls_a_turn = min(CALLS_A_TURN, max(1, fitting) * every)
+        self._turn = 0
+        self._has_gathered = self._is_refused = False
+        self._new, self._aged = _Roll(0), _Roll(0)
+        self._vote: InFlight | None = None
         self._exchanged: _Batch | None = None
         self._voted: _Batch | None = None
         self._rounds_by_member: set[str | None] = set()
@@ -69,73 +95,112 @@ class Verifier:
 
     @property
     def has_checks(self) -> bool:
-        return bool(self._new or self._aged or self._exchanged or self._voted)
+        """Whether anything is left to settle, if only a roll. It is the same on all members."""
+        return bool(self._new.entries or self._vote or self._exchanged)
 
     @property
     def unsettled(self) -> int:
         exchanged = self._exchanged.checks if self._exchanged else ()
-        return len(self._new) + len(self._aged) + len(exchanged)
+        return len(self._new.checks) + len(self._aged.checks) + len(exchanged)
 
     @property
     def is_due(self) -> bool:
-        is_full = self._room < 2 * self._samples and bool(self._new)
-        return is_full or self.calls - self._calls_at_turn >= CALLS_A_TURN
+        return len(self._new.entries) >= self._calls_a_turn
+
+    def wants(self, cell: Cell, elements: int) -> bool:
+        """Whether the next call gets a check."""
+        if self._is_refused:
+            return False
+        # A call in each N, but not the Nth: a step of N calls would hide all its others.
+        window, place = divmod(self.calls, self.every)
+        if place == _scrambled(window) % self.every:
+            return True
+        return _kind(cell, elements) not in self._kinds and self._new.words < 4 * self._room
 
     def choose(self, cell: Cell, elements: int) -> Check | None:
         """The check of the next call, if it gets one. `count` must follow once it has started."""
-        # A call in each N, but not the Nth: a step of N calls would hide all its others.
-        window, place = divmod(self.calls, self.every)
-        if place != _scrambled(window) % self.every and _kind(cell, elements) in self._kinds:
+        if not self.wants(cell, elements):
             return None
         checked = Checked(cell, elements, self.calls + 1, user_code.line())
         words = words_for(cell.collective, len(self.place.members), self._samples)
         return Check(checked, words, _scrambled(self.calls))
 
-    def count(self, check: Check | None) -> None:
+    def count(self, cell: Cell, elements: int, check: Check | None) -> None:
+        if not self._is_refused:
+            self._new.entries.append(roll.Entry(cell, elements, check is not None))
         self.calls += 1
         self._totals.calls += 1
         if check is not None:
             self._totals.checked += 1
-            self._kinds.add(_kind(check.call.cell, check.call.elements))
-            self._new.append(check)
-            self._room -= check.words
+            self._kinds.add(_kind(cell, elements))
+            self._new.checks.append(check)
+            self._new.words += check.words
 
     def settle(self, link: Link) -> None:
         while self.has_checks:
-            self.take_turn(link, may_block=True)
+            self.take_turn(link)
 
-    def take_turn(self, link: Link, may_block: bool) -> None:
-        """``may_block``: this rank is about to wait for the others anyway."""
-        voted, exchanged, aged = self._voted, self._exchanged, self._aged
-        self._voted, self._exchanged, self._aged, self._new = None, None, self._new, []
-        self._turn, self._calls_at_turn, self._room = self._turn + 1, self.calls, self._full_room
-        if not (voted or exchanged or aged):
-            return
-        if broken := link.plan.broken.intersection(exchange.CELLS):
-            self._warn_once(
-                "broken", f"Nothing is verified on {self.place}: it lacks {set(broken).pop()}."
-            )
-            return
-        for check in aged:
+    def take_turn(self, link: Link) -> None:
+        unsettled = self.unsettled
+        try:
+            self._take_turn(link if self._has_gathered else replace(link, is_untried=True))
+        except RefusedError as error:
+            self._is_refused, self._vote = True, None
+            self._totals.skipped += unsettled
+            self._warn(f"Nothing is verified on {self.place}: {error}.")
+
+    def _take_turn(self, link: Link) -> None:
+        voted, exchanged, aged, new = self._voted, self._exchanged, self._aged, self._new
+        vote, self._vote, self._voted, self._exchanged = self._vote, None, None, None
+        # If this raises, the pending checks are gone. A job that goes on starts afresh.
+        self._aged, self._new = _Roll(self.calls), _Roll(self.calls)
+        self._turn += 1
+        for check in aged.checks:
             check.finish()
             if check.failure:
                 self._warn_once("failure", f"{check.call.cell} is not verified: {check.failure}")
-        # A backend that nobody has listed may mix up calls that are in flight together.
-        waits = may_block and link.plan.traits.most_in_flight == 1
         with link.aside():
-            if voted and any(votes := link.votes(voted.in_flight, voted.own)):
-                self._inquire(link, voted, votes, exchanged)
+            votes = link.votes(vote, voted.own if voted else _NO_VOTES) if vote else _NO_VOTES
             if exchanged:
-                self._voted = self._judge(link, exchanged)
-                if waits:
-                    exchange.finish(self._voted.in_flight)
-            if aged:
-                row = link.row([check.take_record(link.device) for check in aged], self._turn)
-                self._exchanged = _Batch(aged, self._turn, row, link.gather(row))
-                if waits:
-                    exchange.finish(self._exchanged.in_flight)
+                exchange.finish(exchanged.in_flight.pending)
+            if voted and (votes.is_wrong or votes.is_damaged):
+                self._inquire(link, voted, votes)
+            checks = self._compare(link, aged) if votes.rolls_differ else aged.checks
+            if exchanged:
+                self._judge(link, exchanged)
+            if exchanged or new.entries:
+                own = exchanged.own if exchanged else _NO_VOTES
+                self._vote = link.vote(own, roll.digest(new.entries))
+            if checks:
+                row = link.row([check.take_record(link.device) for check in checks], self._turn)
+                self._exchanged = _Batch(checks, self._turn, row, link.gather(row))
+                self._has_gathered = True
+            self._voted, self._aged = exchanged, new
 
-    def _judge(self, link: Link, batch: _Batch) -> _Batch:
+    def _compare(self, link: Link, own: _Roll) -> list[Check]:
+        """The members' rolls differ. Raise, or return the checks that all have in common."""
+        words = [word for entry in own.entries for word in roll.encode(entry)]
+        row = link.row(
+            [constant(torch.tensor(words, dtype=torch.int64, device="cpu"), link.device)],
+            self._turn,
+        )
+        rows = link.rows(link.gather(row), self._turn)
+        if not rows.is_intact.all():
+            self._raise(messages.damaged_exchange(own.after + 1, own.last, self.place))
+        checks = {check.call.number: check for check in own.checks}
+        by_call = rows.words[:, exchange.HEAD :].split(2, 1) if words else ()
+        for number, found in enumerate(by_call, own.after + 1):
+            if (found == found[0]).all():
+                continue
+            entries = [roll.decode(*pair) for pair in found.tolist()]
+            check = checks.pop(number, None)
+            if roll.are_at_odds(entries):
+                line = check.call.line if check else ""
+                self._raise(messages.different_calls(number, line, entries, self.place))
+            self._totals.skipped += check is not None
+        return list(checks.values())
+
+    def _judge(self, link: Link, batch: _Batch) -> None:
         rows = link.rows(batch.in_flight, batch.turn)
         is_wrong, is_damaged = False, not rows.is_intact.all()
         for check, is_complete, outcome in self._outcomes(batch, rows):
@@ -148,8 +213,6 @@ class Verifier:
             if outcome and not outcome.is_wrong:
                 self._warn_of_distance(check, outcome)
         batch.own, batch.rows = Votes(is_wrong, is_damaged), rows
-        batch.in_flight = link.vote(batch.own)
-        return batch
 
     def _outcomes(self, batch: _Batch, rows: Rows) -> Iterator[tuple[Check, bool, Outcome | None]]:
         records = rows.words[:, exchange.HEAD :].split([check.words for check in batch.checks], 1)
@@ -161,12 +224,10 @@ class Verifier:
             else:
                 yield check, False, None
 
-    def _inquire(self, link: Link, batch: _Batch, votes: Votes, exchanged: _Batch | None) -> None:
+    def _inquire(self, link: Link, batch: _Batch, votes: Votes) -> None:
         """Some member has objected. All are here, and all raise, unless it was only rounding."""
-        rows, error = batch.rows, None
+        rows = batch.rows
         assert rows is not None
-        if exchanged:
-            exchange.finish(exchanged.in_flight)
         if votes.is_damaged:
             rows = rows.mended(link.rows(link.gather_by_sum(batch.row), batch.turn))
         for check, _, outcome in self._outcomes(batch, rows):
@@ -178,15 +239,14 @@ class Verifier:
                 continue
             members = self.place.members
             hosts = {rank: rows.host(members.index(rank)) for rank in outcome.suspects[:64]}
-            error = messages.wrong_result(check.call, outcome, self.place, hosts)
-            break
-        if error is None and votes.is_damaged:
+            self._raise(messages.wrong_result(check.call, outcome, self.place, hosts))
+        if votes.is_damaged:
             first, last = batch.checks[0].call, batch.checks[-1].call
-            error = messages.damaged_exchange(first, last, self.place)
-        if error is not None:
-            self._totals.wrong += 1
-            self._aged = []  # One error tells of the fault. A job that goes on starts afresh.
-            raise error
+            self._raise(messages.damaged_exchange(first.number, last.number, self.place))
+
+    def _raise(self, error: WrongResultError) -> NoReturn:
+        self._totals.wrong += 1
+        raise error
 
     def _is_rounding(self, link: Link, check: Check) -> bool:
         if not rounding.differs_by_member(link, check.call):
@@ -195,7 +255,7 @@ class Verifier:
         self._rounds_by_member.add(dtype)
         self._warn(
             f"{self.place.backend} rounds an all-reduce of {dtype} differently on each rank, so "
-            "its results are checked by their samples alone."
+            "its results are checked against the inputs alone."
         )
         return True
 
@@ -213,10 +273,11 @@ class Verifier:
 
 
 def _kind(cell: Cell, elements: int) -> tuple[Cell, int]:
-    if cell.collective in ALL_TO_ALLS:  # See `Checked.shared`.
+    if cell.collective in ALL_TO_ALLS:  # See `roll.encode`.
         return Cell(cell.collective), 0
     return cell, elements.bit_length()
 
 
+@functools.lru_cache(maxsize=16)
 def _scrambled(number: int) -> int:
     return zlib.crc32(str(number).encode())

@@ -10,6 +10,8 @@ ERRORS = (
         meaning="With DISTCOMPAT_VERIFY set, distcompat checked one of the job's collectives, and "
         "its result disagreed with the ranks' inputs. See docs/verify.md.",
         causes=(
+            "If it says that the ranks disagree about a call, the script passed them different "
+            "ops, dtypes or sizes. Make that call the same on all of them.",
             "The backend has a fault at this size, dtype or place. Run `distcompat doctor` on "
             "the same nodes: it looks for the calls and ranks that have it.",
             "A device or a link corrupts data. Run on other nodes, and distrust the steps "
