@@ -67,7 +67,6 @@ def decide(
         silent.warn_of_repair(registry.told, plan, call)
     holds_for_kind = not (
         repair is not executor.NONE
-        or state.verifiers
         or any(state.may_repair(device.type, cell) for cell in cells)
         or any(map(Tensor.is_complex, call.tensors))  # Another may be a lazy conjugate.
     )

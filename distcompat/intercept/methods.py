@@ -147,10 +147,17 @@ def _entry(
         decision = decisions.get(kind)
         if decision is None:
             return general.call(group, args, kwargs, kind)
+        count = None
+        if decision.tally is not None and not (count := decision.tally.admit(tensor, args[0])):
+            return general.call(group, args, kwargs)
         if decision.order is None or not patch.active:
-            return native(group, *args)
-        bound = MethodType(native, group)
-        return decision.order.native(decision.device, is_p2p, is_async(args[-1]), bound, args)
+            work = native(group, *args)
+        else:
+            bound = MethodType(native, group)
+            work = decision.order.native(decision.device, is_p2p, is_async(args[-1]), bound, args)
+        if count:
+            count()
+        return work
 
     dynamo.never_trace(entry)
     return entry
