@@ -27,7 +27,8 @@ def test_one_rank_of_1024_is_named_in_four_lines():
     (finding,) = judge(census(ranks))
     assert str(finding).splitlines() == [
         "calls-differ: the ranks of group world made different calls, at its call 412.",
-        "  ranks 0-699, 701-1023 (node0, node1, node2 and 125 more): all_reduce, at train.py:1 in step",
+        "  ranks 0-699, 701-1023 (node0, node1, node2 and 125 more): all_reduce, at train.py:1 in "
+        "step",
         "  rank 700 (node87):               broadcast, at train.py:88 in step",
         "  Every rank must make the same calls in the same order. Look for a branch on the rank.",
     ]

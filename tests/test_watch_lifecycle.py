@@ -239,3 +239,32 @@ def test_the_example_names_the_rank_and_the_line():
     readme = (ranks.ROOT / "README.md").read_text()
     for who in ("rank 0", "ranks 1, 2"):
         assert watched.side(done.stderr, who) in readme
+
+
+LOOKING_ALL_THE_TIME = """
+import gc, sys, threading, time
+from distcompat.watch import stacks
+
+def look():
+    for _ in range(100):
+        stacks.Threads().stack(threading.main_thread().ident)
+
+def descend(depth):
+    return descend(depth - 1) if depth else list(x for x in range(3))
+
+# Any finalizer may let another thread run during a collection.
+gc.callbacks.append(lambda *_: threading.current_thread() is thread and time.sleep(1e-5))
+thread = threading.Thread(target=look)
+gc.set_threshold(1)
+sys.setswitchinterval(1e-5)
+thread.start()
+while thread.is_alive():
+    assert gc.isenabled()
+    for depth in range(12):
+        descend(depth)
+"""
+
+
+@slow
+def test_looking_at_a_running_thread_cannot_crash_it():
+    subprocess.run([sys.executable, "-c", LOOKING_ALL_THE_TIME], check=True, timeout=200)

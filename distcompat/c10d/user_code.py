@@ -3,6 +3,7 @@
 import sys
 import threading
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -34,9 +35,9 @@ def is_in_a_callback() -> bool:
     return is_foreign and torch._C._current_graph_task_id() == -1
 
 
-def is_in_c10d(frame: FrameType) -> bool:
+def is_in_c10d(frame: Any) -> bool:
     """Whether this is a frame of ``dist.all_reduce``, or of another function beside it."""
-    return frame.f_code.co_filename.endswith("distributed_c10d.py")
+    return str(frame.f_code.co_filename).endswith("distributed_c10d.py")
 
 
 def name_of(found: Site) -> str:

@@ -92,7 +92,7 @@ class Census:
         return bool(self.snapshots[rank].ended or self.is_checking or self.has_waited(rank, SOON))
 
     def is_complete(self, ranks: Collection[int], expected: int) -> bool:
-        """Whether to report on these ranks now. Those still to come would show who is the odd one."""
+        """Whether to report on these ranks now. Those still to come would show the odd one."""
         return len(ranks) >= expected or any(map(self.is_at_rest, ranks))
 
     def has_waited(self, rank: int, seconds: float) -> bool:

@@ -1,12 +1,11 @@
 """From a call's outline to its text, and to the signature that its members must share."""
 
-from types import FrameType
-
 from distcompat.c10d import user_code
 from distcompat.c10d.outline import Outline
 from distcompat.c10d.spelling import CODES
 from distcompat.plan.cells import Collective
 from distcompat.watch import sites
+from distcompat.watch.frames import Frame
 from distcompat.watch.snapshot import FROM_ANY, Call
 
 _OPS = {code: str(op) for op, code in CODES.items()}
@@ -24,7 +23,7 @@ _REAL = {"complex32": "float16", "complex64": "float32", "complex128": "float64"
 _ALWAYS_SYNC = ("send", "recv", "monitored_barrier")
 
 
-def describe(outline: Outline, members: list[int], frame: FrameType | None) -> Call:
+def describe(outline: Outline, members: list[int], frame: Frame | None) -> Call:
     """``frame``: the caller's. ``members``: the group's global ranks."""
     family = next((name for name in _FAMILIES if outline.what.startswith(name)), outline.what)
     in_c10d = [one for one in _inner_frames(frame) if user_code.is_in_c10d(one)]
@@ -59,7 +58,7 @@ def describe(outline: Outline, members: list[int], frame: FrameType | None) -> C
     return Call(" ".join(signature), " ".join(words), sites.site_of(frame), is_sync)
 
 
-def _inner_frames(frame: FrameType | None) -> list[FrameType]:
+def _inner_frames(frame: Frame | None) -> list[Frame]:
     found = []
     for one in sites.frames_from(frame):
         if sites.owner_of(one) != sites.TORCH:

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from threading import get_ident
-from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -18,6 +17,7 @@ from distcompat.c10d.outline import BATCH, DDP_FORWARD, MONITORED_BARRIER, Outli
 from distcompat.plan.cells import Collective
 from distcompat.watch import last_words, sites
 from distcompat.watch.describing import describe
+from distcompat.watch.frames import Frame
 from distcompat.watch.history import Log, Record
 from distcompat.watch.kinds import Kind, Role
 from distcompat.watch.sites import TORCH, USER, owner_of, owners
@@ -135,7 +135,7 @@ class Recorder:
             self.tracks, self.failure = None, error
             return None
 
-    def _kind(self, group: int | str, outline: Outline, frame: FrameType | None) -> Kind | None:
+    def _kind(self, group: int | str, outline: Outline, frame: Frame | None) -> Kind | None:
         tracks = self.tracks
         device = torch.device("cpu") if outline.device is True else outline.device or None
         is_traced = outline.tensor_type is not None and outline.tensor_type.__name__ in _TRACED
@@ -182,7 +182,7 @@ def _for_module(kind: Kind, known: dict[str, Kind]) -> Kind:
     return known[module]
 
 
-def _users_line(frame: FrameType | None) -> tuple[int, int] | None:
+def _users_line(frame: Frame | None) -> tuple[int, int] | None:
     while frame is not None:
         if (owners.get(frame.f_code.co_filename) or owner_of(frame)) == USER:
             return id(frame.f_code), frame.f_lasti

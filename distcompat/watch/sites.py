@@ -3,7 +3,8 @@
 import os
 import sys
 from collections.abc import Iterator
-from types import FrameType
+
+from distcompat.watch.frames import Frame
 
 TORCH, LIBRARY, USER = range(1, 4)
 """Whose a frame is. The standard library and distcompat count as torch."""
@@ -16,11 +17,11 @@ owners: dict[str, int] = {}
 """By file name."""
 
 
-def package_of(frame: FrameType) -> str:
+def package_of(frame: Frame) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def is_standard(frame: FrameType) -> bool:
+def is_standard(frame: Frame) -> bool:
     name = frame.f_code.co_filename
     return name.startswith(("<frozen", os.path.dirname(os.__file__))) and not _is_installed(name)
 
@@ -29,7 +30,7 @@ def _is_installed(file: str) -> bool:
     return any(part in _INSTALLED for part in file.split(os.sep))
 
 
-def owner_of(frame: FrameType) -> int:
+def owner_of(frame: Frame) -> int:
     file = frame.f_code.co_filename
     if file not in owners:
         if len(owners) >= _MOST_FILES:
@@ -42,14 +43,14 @@ def owner_of(frame: FrameType) -> int:
     return owners.get(file, USER)
 
 
-def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+def frames_from(frame: Frame | None) -> Iterator[Frame]:
     """Yield a frame and its callers, the innermost first."""
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
-def line_of(frame: FrameType, line: int | None = None) -> str:
+def line_of(frame: Frame, line: int | None = None) -> str:
     """Return such as ``train.py:88 in step``. An installed file keeps its package's name."""
     *folders, name = frame.f_code.co_filename.split(os.sep)
     if roots := [index for index, folder in enumerate(folders) if folder in _INSTALLED]:
@@ -57,7 +58,7 @@ def line_of(frame: FrameType, line: int | None = None) -> str:
     return f"{name}:{line or frame.f_lineno} in {frame.f_code.co_name}"
 
 
-def callers(frame: FrameType | None) -> list[FrameType]:
+def callers(frame: Frame | None) -> list[Frame]:
     """Return the first frame outside torch, and the first of the user's if that is another."""
     outside = (one for one in frames_from(frame) if owner_of(one) != TORCH)
     first = next(outside, None)
@@ -66,7 +67,7 @@ def callers(frame: FrameType | None) -> list[FrameType]:
     return [first, *next(([one] for one in outside if owner_of(one) == USER), [])]
 
 
-def site_of(frame: FrameType | None) -> str:
+def site_of(frame: Frame | None) -> str:
     lines = [line_of(one) for one in callers(frame)]
     return f"{lines[1]} (through {lines[0]})" if len(lines) > 1 else "".join(lines)
 

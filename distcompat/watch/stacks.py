@@ -3,15 +3,14 @@
 import ctypes
 import dis
 import functools
-import gc
-import sys
 import threading
 from collections.abc import Collection
-from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from types import CodeType
+from typing import NamedTuple
 
 from distcompat.c10d import user_code
 from distcompat.watch import sites
+from distcompat.watch.frames import Frame, of_all_threads
 from distcompat.watch.snapshot import Place
 
 THREAD_PREFIX = "distcompat"
@@ -32,19 +31,10 @@ class Standing(NamedTuple):
 
 
 class Threads:
-    """One look at them all. Drop it soon: it keeps their frames' tensors alive."""
+    """One look at them all."""
 
     def __init__(self) -> None:
-        # Up to Python 3.11.7, a collection that starts inside these calls can deadlock.
-        collects = gc.isenabled() and sys.version_info < (3, 12)
-        if collects:
-            gc.disable()
-        try:
-            self._frames = sys._current_frames()
-            self._errors: dict[int, Any] = sys._current_exceptions()
-        finally:
-            if collects:
-                gc.enable()
+        self._frames, self._errors = of_all_threads()
         self._frames.pop(threading.get_ident(), None)
         self._main = threading.main_thread().ident or 0
 
@@ -78,9 +68,7 @@ class Threads:
 
     def error(self, thread: int) -> BaseException | None:
         """Return the exception that a thread is handling."""
-        found = self._errors.get(thread)
-        error: BaseException | None = found[1] if isinstance(found, tuple) else found
-        return error
+        return self._errors.get(thread)
 
     def could_others_call(self, thread: int, callers: Collection[int]) -> bool:
         """Whether another thread has made calls, runs the user's code, or is a timer."""
@@ -98,7 +86,7 @@ class Threads:
         return False
 
 
-def _standing(innermost: FrameType) -> Standing:
+def _standing(innermost: Frame) -> Standing:
     frames = []
     for frame in sites.frames_from(innermost):
         frames.append(frame)
@@ -126,7 +114,7 @@ def _standing(innermost: FrameType) -> Standing:
     return Standing(place, (id(innermost.f_code), innermost.f_lasti, id(frames[-1].f_code)))
 
 
-def _names(frame: FrameType) -> frozenset[str]:
+def _names(frame: Frame) -> frozenset[str]:
     return _names_on(frame.f_code, frame.f_lineno)
 
 

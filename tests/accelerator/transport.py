@@ -6,8 +6,8 @@ different calls get an error, where a real backend would hang or mix up their da
 
 import contextlib
 import functools
-import time
 import pickle
+import time
 
 import torch
 
