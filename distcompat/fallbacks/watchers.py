@@ -2,10 +2,13 @@
 
 import atexit
 import collections
+import functools
 import os
 import threading
 import time
 from collections.abc import Callable, Hashable
+
+from distcompat.c10d import daemon_threads
 
 _NAME = "distcompat-work"
 _AT_EXIT, _FOR_BACKENDS = 1.0, 0.05
@@ -21,7 +24,7 @@ def submit(key: Hashable, wait: Callable[[], None]) -> None:
     with _lock:
         if key not in _queues:
             _queues[key] = collections.deque()
-            threading.Thread(target=_drain, args=(key,), name=_NAME, daemon=True).start()
+            daemon_threads.start(_NAME, functools.partial(_drain, key))
         _queues[key].append(wait)
 
 
@@ -37,12 +40,12 @@ def _drain(key: Hashable) -> None:
 
 @atexit.register
 def _join() -> None:
-    """A thread that goes from torch into Python while the interpreter exits aborts the process.
+    """Let the watchers run their last callbacks.
 
     The collectives have been finished by now. A recv may never be, so it gets only a moment.
     """
     # A backend's thread wakes its waiter first, and then needs the GIL to free what we gave it:
-    # a callback, or a scratch tensor.
+    # a callback, or a scratch tensor. To ask for it during the shutdown would abort the process.
     time.sleep(_FOR_BACKENDS)
     deadline = time.monotonic() + _AT_EXIT
     for thread in threading.enumerate():

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from distcompat.c10d import devices
+from distcompat.c10d import daemon_threads, devices
 from distcompat.errors import ProbeError, summarize
 
 T = TypeVar("T")
@@ -62,8 +62,7 @@ class Deadline:
                 errors.append(summarize(error))
 
         self.progress()
-        thread = threading.Thread(target=run, name="distcompat-probe", daemon=True)
-        thread.start()
+        thread = daemon_threads.start("distcompat-probe", run)
         try:
             while thread.is_alive() and (left := self._left()) > 0:
                 thread.join(min(left, threading.TIMEOUT_MAX))

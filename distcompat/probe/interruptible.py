@@ -4,14 +4,14 @@ TCPStore's own timeout does not cover a host that has frozen, and its calls igno
 are made on another thread, while the caller waits in Python.
 """
 
-import atexit
 import queue
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-_NAME = "distcompat-store"
+from distcompat.c10d import daemon_threads
+
 _TICK = 0.5
 
 
@@ -33,8 +33,7 @@ class Interruptible:
         if self._is_busy:
             raise FrozenError("an earlier call to the store has not returned")
         if self._thread is None:
-            self._thread = threading.Thread(target=self._serve, name=_NAME, daemon=True)
-            self._thread.start()
+            self._thread = daemon_threads.start("distcompat-store", self._serve)
         self._is_busy = True
         self._requests.put(action)
         while True:
@@ -63,13 +62,3 @@ class Interruptible:
                 self._answers.put((action(), None))
             except Exception as error:
                 self._answers.put((None, error.with_traceback(None)))
-
-
-@atexit.register
-def _join() -> None:
-    """A call that returns while the interpreter exits aborts it. After Ctrl-C, the store's host is
-    exiting too, which ends the call.
-    """
-    for thread in threading.enumerate():
-        if thread.name == _NAME:
-            thread.join(2)
