@@ -283,9 +283,7 @@ class Run:
         if name in FLOATS:
             sign = 1 if name.endswith("fnu") else generator.choice((1, -1))
             return sign * generator.choice((0.5, 1, 2) if "e8m0" in name else (0.5, 1, 1.5, 3))
-        bits = 60 if (name, self.case.op) == ("int64", "AVG") else 8 * width
-        if (name, self.case.op) == ("uint64", "AVG"):
-            return generator.getrandbits(64) // self.size  # The sum may use the top bit.
+        bits = 8 * width
         return generator.getrandbits(bits) - (0 if name[0] == "u" else 1 << bits - 1)
 
     def reduced(self, index, length_key=None):

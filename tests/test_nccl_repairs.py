@@ -56,7 +56,12 @@ def test_stock_refuses_to_move_some_float8_formats():
 def integer_means(rank, on):
     start(rank, on=on)
     means = []
-    for dtype, value in ((torch.uint8, 200), (torch.int8, -100), (torch.int32, 2**30 + 1)):
+    for dtype, value in (
+        (torch.uint8, 200),
+        (torch.int8, -100),
+        (torch.int32, 2**30 + 1),
+        (torch.int64, 2**62 + 1),
+    ):
         tensor = torch.full((3,), value, dtype=dtype, device="cuda")
         dist.reduce_scatter_tensor(part := tensor[:1].clone(), tensor, dist.ReduceOp.AVG)
         dist.all_reduce(tensor, dist.ReduceOp.AVG)
@@ -65,7 +70,7 @@ def integer_means(rank, on):
 
 
 def test_an_integer_mean_is_right_where_the_sum_does_not_fit():
-    assert run(integer_means, 3, True) == [[{200}, {-100}, {2**30 + 1}]] * 3
+    assert run(integer_means, 3, True) == [[{200}, {-100}, {2**30 + 1}, {2**62 + 1}]] * 3
     assert run(integer_means, 3, False)[0][0] == {29}
 
 

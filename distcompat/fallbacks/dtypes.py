@@ -1,5 +1,8 @@
 """Fallbacks for a dtype that the backend cannot move or reduce."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -39,25 +42,43 @@ def widen(call: Call, target: Cell, send: Send) -> Pending:
     wide = TORCH_DTYPES[str(target.dtype)]
     if wide == call.inputs[0].dtype:
         return send(call)
+    load = functools.partial(_load, wide=wide, call=call)
+    return reduce_copies(call, send, load, functools.partial(_store, call=call), wide)
+
+
+def reduce_copies(
+    call: Call,
+    send: Send,
+    load: Callable[[Tensor], Tensor],
+    store: Callable[[Tensor, Tensor], None],
+    wide: torch.dtype,
+    words: int = 1,
+) -> Pending:
+    """Reduce what ``load`` makes of each input, and ``store`` each result in its output.
+
+    ``load`` returns a flat tensor of the dtype ``wide``, with so many ``words`` for each element.
+    """
     # reduce_scatter_tensor's one input holds a part for each rank.
     rows = call.size if call.collective is Collective.REDUCE_SCATTER_TENSOR else 1
 
     def start(piece: slice | None) -> Pending:
-        inputs = [_load(cut(tensor, piece, rows), wide, call) for tensor in call.inputs]
+        inputs = [load(cut(tensor, piece, rows)) for tensor in call.inputs]
         narrow = [cut(tensor, piece) for tensor in call.outputs]
-        outputs = inputs if call.in_place else [t.new_empty(t.shape, dtype=wide) for t in narrow]
+        outputs = inputs
+        if not call.in_place:
+            outputs = [t.new_empty(t.numel() * words, dtype=wide) for t in narrow]
 
-        def store() -> None:
+        def store_all() -> None:
             for result, output in zip(outputs, narrow, strict=True):
-                _store(result, output, call)
+                store(result, output)
 
-        return send(call.but(inputs=inputs, outputs=outputs, owns_inputs=True)).then(store)
+        return send(call.but(inputs=inputs, outputs=outputs, owns_inputs=True)).then(store_all)
 
     # Only the inputs' sizes are the same on every rank.
     sizes = [tensor.numel() for tensor in call.inputs]
     elements, length = sum(sizes), max(sizes) // rows
     own = elements * call.inputs[0].element_size()
-    return in_pieces(length, elements * wide.itemsize, own, start)
+    return in_pieces(length, elements * words * wide.itemsize, own, start)
 
 
 def _load(tensor: Tensor, wide: torch.dtype, call: Call) -> Tensor:

@@ -24,6 +24,7 @@ from distcompat.plan.cells import (
 )
 from distcompat.plan.fallback_names import Fallback
 from distcompat.plan.plan import Plan, Route
+from distcompat.plan.rewrites import sums_in_halves
 from distcompat.plan.verdicts import Status, Verdict, verdict_of, worst
 
 
@@ -159,6 +160,7 @@ def _choose_repair(plan: Plan, call: Call) -> Repair:
     only_divides_after = (
         steps == {Fallback.AVG} and not divides_first and route[-1].target.dtype == call.cell.dtype
     )
+    only_divides_after &= not sums_in_halves(call.cell)
     return Repair(
         *(tuple(fallbacks), route, copies, flattens),
         limited=limited,

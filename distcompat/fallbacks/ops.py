@@ -5,12 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from distcompat.fallbacks.dtypes import widen
+from distcompat.fallbacks.dtypes import reduce_copies, widen
 from distcompat.fallbacks.pending import Pending, Send, cut, in_pieces
-from distcompat.plan.calls import DTYPE_NAMES, Call
+from distcompat.plan.calls import Call
 from distcompat.plan.cells import Cell, Op
-from distcompat.plan.rewrites import divides_first
+from distcompat.plan.rewrites import divides_first, sums_in_halves
 
+_LOW_HALF = (1 << 32) - 1
 _FOLDS: dict[Op | None, Callable[..., Tensor]] = {
     Op.SUM: torch.add,
     Op.PRODUCT: torch.mul,
@@ -30,15 +31,14 @@ def avg(call: Call, target: Cell, send: Send) -> Pending:
     if call.divides_first and divides_first(call.cell) and target.dtype == call.cell.dtype:
         call.inputs[0].div_(call.size)
         return send(call.but(op=Op.SUM))
-    unsigned = DTYPE_NAMES[call.inputs[0].dtype] == "uint64"
+    if sums_in_halves(call.cell):
+        return _avg_in_halves(call, send)
 
     def sum_and_divide(wide: Call) -> Pending:
         def divide() -> None:
             for total in wide.outputs:
                 if total.is_floating_point():
                     total.div_(call.size)
-                elif unsigned:
-                    _divide_unsigned(total, call.size)
                 else:
                     total.div_(call.size, rounding_mode="trunc")
 
@@ -47,11 +47,26 @@ def avg(call: Call, target: Cell, send: Send) -> Pending:
     return widen(call, target, sum_and_divide)
 
 
-def _divide_unsigned(total: Tensor, divisor: int) -> None:
-    """Divide uint64 values held in int64: halve, divide, double, then correct by the remainder."""
-    half = (total >> 1) & ((1 << 63) - 1)
-    quotient = half.div_(divisor, rounding_mode="trunc").mul_(2)
-    torch.add(quotient, total - quotient * divisor >= divisor, out=total)
+def _avg_in_halves(call: Call, send: Send) -> Pending:
+    """No dtype has room for a sum of 64-bit integers, so their 32-bit halves are summed apart."""
+    is_signed = call.inputs[0].dtype == torch.int64
+
+    def halves(tensor: Tensor) -> Tensor:
+        bits = tensor.view(torch.int64)
+        high = bits >> 32 if is_signed else (bits >> 32) & _LOW_HALF
+        return torch.stack([high, bits & _LOW_HALF], -1).flatten()
+
+    def store_mean(sums: Tensor, output: Tensor) -> None:
+        """Long division, with two digits."""
+        high, low = sums.view(-1, 2).unbind(1)
+        rest = (high.remainder(call.size) << 32) + low
+        mean = high.div(call.size, rounding_mode="floor") * (1 << 32)
+        mean += rest.div(call.size, rounding_mode="floor")
+        if is_signed:
+            mean += (mean < 0) & (rest.remainder(call.size) != 0)  # Towards zero.
+        output.view(torch.int64).copy_(mean)
+
+    return reduce_copies(call.but(op=Op.SUM), send, halves, store_mean, torch.int64, words=2)
 
 
 def premul_sum(call: Call, target: Cell, send: Send) -> Pending:

@@ -3,7 +3,7 @@
 from distcompat.environment.components import Component
 from distcompat.faults import coverage, cures
 from distcompat.faults.fault import Condition, Evidence, Fault, Span
-from distcompat.plan.cells import ALL_TO_ALLS, BITWISE, DTYPES, Cell, Collective, Op
+from distcompat.plan.cells import ALL_TO_ALLS, BITWISE, Cell, Collective, Op
 
 _SOURCE = "https://github.com/pytorch/pytorch/blob/v2.10.0/torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp"
 _NCCL = ("nccl",)
@@ -12,9 +12,8 @@ _MOVABLE = coverage.COMMON_DTYPES | {*_NATIVE_FLOAT8, "float8_e4m3fnuz", "float8
 _BY_SENDS = (*ALL_TO_ALLS, Collective.GATHER, Collective.GATHER_TENSOR, Collective.SCATTER)
 
 
-def _is_narrow_integer_avg(cell: Cell) -> bool:
-    """Nothing is wider than 64 bits, so no fallback could do better there."""
-    return cell.op is Op.AVG and coverage.is_integer(cell) and DTYPES[str(cell.dtype)].size < 8
+def _is_integer_avg(cell: Cell) -> bool:
+    return cell.op is Op.AVG and coverage.is_integer(cell)
 
 
 def _loses_its_tail(cell: Cell) -> bool:
@@ -83,7 +82,7 @@ FAULTS = (
         cure="Use SUM in a wider dtype, then divide.",
         link="https://github.com/NVIDIA/nccl/blob/v2.27.5-1/src/device/reduce_kernel.h",
         evidence=Evidence.SOURCE,
-        covers=_is_narrow_integer_avg,
+        covers=_is_integer_avg,
     ),
     Fault(
         id="nccl-no-fnuz-reductions",

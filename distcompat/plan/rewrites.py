@@ -50,6 +50,11 @@ def divides_first(cell: Cell) -> bool:
     return cell.collective is Collective.ALL_REDUCE and cell.op is Op.AVG and is_float
 
 
+def sums_in_halves(cell: Cell) -> bool:
+    """Whether this AVG's sum could overflow the widest dtype that there is."""
+    return cell.op is Op.AVG and cell.dtype in ("int64", "uint64")
+
+
 def rewrites(cell: Cell, may_divide_first: bool = False) -> Iterator[Rewrite]:
     if may_divide_first and divides_first(cell):
         yield Fallback.AVG, cell._replace(op=Op.SUM), 2
