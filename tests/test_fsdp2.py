@@ -140,6 +140,29 @@ def test_forcing_every_fsdp2_fallback_never_breaks_a_gradient():
         assert "fsdp2_force_sum" in counts
 
 
+def clipped_by_a_hook(rank, shape):
+    from torch.distributed.fsdp import fully_shard
+
+    init()
+    model = fully_shard(nn.Linear(1, 2, bias=False), mesh=layout_of("shard", shape)[1])
+    model.set_gradient_divide_factor(4.0)
+    seen = []
+
+    def hook(gradients):
+        seen.extend(gradients.tolist())
+        gradients.clamp_(max=3)
+
+    if rank == 0:
+        model.set_all_reduce_hook(hook)
+    model(torch.full((1,), 8.0)).sum().backward()
+    return set(seen), set(model.weight.grad.to_local().flatten().tolist())
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 1)], ids=str)
+def test_an_all_reduce_hook_sees_divided_gradients_though_fsdp2_gets_sum(shape):
+    assert run(clipped_by_a_hook, 2, shape) == [({(8 + 8) / 4}, {3}), (set(), {4})]
+
+
 def unknown_internals(rank):
     module = sys.modules["torch.distributed.fsdp._fully_shard._fsdp_collectives"]
     original = module._get_gradient_divide_factors
