@@ -70,6 +70,7 @@ def judge(setting: Setting) -> Iterator[Finding]:
         _nccl,
         _loopback,
         _rendezvous,
+        _debug_detail,
         _own,
     ]
     return (finding for check in checks for finding in check(setting))
@@ -251,6 +252,16 @@ def _rendezvous(env: Setting) -> Iterator[Finding]:
 
 def _number(text: str) -> int:
     return int(text) if text.isascii() and text.isdecimal() and len(text) < 10 else -1
+
+
+def _debug_detail(env: Setting) -> Iterator[Finding]:
+    if env["TORCH_DISTRIBUTED_DEBUG"] == "detail" and (env.release(Component.TORCH) or ()) >= (
+        2,
+        8,
+    ):
+        message = "TORCH_DISTRIBUTED_DEBUG=DETAIL makes DDP on gloo end in a segmentation fault."
+        fix = "Add `import distcompat.auto`, or set it to INFO."
+        yield Finding("ddp-debug-detail-crash", WARNING, message, fix, repaired=True)
 
 
 def _own(env: Setting) -> Iterator[Finding]:

@@ -55,6 +55,30 @@ FAULTS = (
         patch=Fallback.AUTOGRAD_BACKWARD,
     ),
     Fault(
+        id="functional-gather-negative-dim",
+        symptom="A functional all-gather along a negative dim, of a tensor whose first dim is 1, "
+        "raises that a shape is invalid, or silently returns the values in the wrong order.",
+        versions=(Span(Component.TORCH, "2.11", "2.16"),),
+        cure="Upgrade to torch 2.16, or count gather_dim from the front.",
+        link=f"{_ISSUES}/194856",
+        evidence=Evidence.REPRODUCED,
+        patch=Fallback.FUNCTIONAL_GATHER_DIM,
+    ),
+    Fault(
+        id="ddp-debug-detail-crash",
+        symptom="Building a DistributedDataParallel model ends in a segmentation fault. Its logger "
+        "takes torch's debug wrapper for the gloo group inside it.",
+        backends=("gloo",),
+        versions=(Span(Component.TORCH, "2.8"),),
+        when=Condition.SETTING,
+        setting="TORCH_DISTRIBUTED_DEBUG=DETAIL is set",
+        cure="Set TORCH_DISTRIBUTED_DEBUG=INFO, which does not compare the ranks' calls.",
+        link="https://github.com/pytorch/pytorch/blob/v2.13.0/torch/csrc/distributed/c10d/"
+        "logger.cpp",
+        evidence=Evidence.REPRODUCED,
+        patch=Fallback.DDP_DEBUG_RELAY,
+    ),
+    Fault(
         id="dtensor-uneven-mean",
         symptom="The mean of a DTensor whose shards differ in size is the mean of the shards' "
         "means.",

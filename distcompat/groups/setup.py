@@ -21,6 +21,7 @@ from distcompat.groups import backend_choice, unagreed, verification
 from distcompat.groups.prober import GroupProber, probe_failed
 from distcompat.groups.services import Agreement, Services
 from distcompat.groups.state import GroupState
+from distcompat.integrations import debug_hooks
 from distcompat.intercept.creation import Request
 from distcompat.plan.notices import NoticeKind
 from distcompat.plan.plan import Plan
@@ -199,6 +200,7 @@ class GroupSetup:
         return Agreement(info.backends, config, results, plans, tuple(notes))
 
     def _private_group(self, like: Group, info: GroupInfo, *arguments: Any) -> Group:
+        debug_hooks.patch(self.services.ledger)
         private = process_groups.create_private_group(like, info, *arguments)
         self.services.registry.bind(private, GroupState({}))
         return private

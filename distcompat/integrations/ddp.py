@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from distcompat.c10d import dynamo, outline
+from distcompat.c10d import dynamo, outline, process_groups
 from distcompat.c10d.process_groups import Group
 from distcompat.environment.versions import release
 from distcompat.groups.registry import Registry
@@ -98,7 +98,9 @@ class _CopyingRelay(Relay):
 
 
 def has_gaps(plan: Plan) -> bool:
-    """DDP only sums and moves flat buffers."""
+    """DDP only sums and moves flat buffers. In debug mode on gloo, its logger is at fault too."""
+    if plan.backend == "gloo" and process_groups.compares_calls():
+        return True
     used = {cell[:2] for cell in _BOOKKEEPING}
     return bool(plan.limits) or any(cell[:2] in used and cell.trait is None for cell in plan.routes)
 
@@ -124,6 +126,8 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
 
     def for_reducer(model: Any, parameters: Sequence[Tensor]) -> Group:
         group = model.process_group
+        if _misleads_logger(group) and registry.allows(group, Fallback.DDP_DEBUG_RELAY):
+            return Relay(group)
         if not _loses_averages(model, parameters) or not registry.allows(group, Fallback.XLA_DDP):
             return relayed(group, parameters, sums=True)
         silent.say_once(registry.told, Fallback.XLA_DDP, _NOT_AVERAGED, group.rank() == 0)
@@ -216,6 +220,17 @@ def _read_tensors(what: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
 def _read_forward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     group, device = args
     return id(group), outline.DDP_FORWARD, None, None, 0, device
+
+
+def _misleads_logger(group: Group) -> bool:
+    """ddp-debug-detail-crash: told "gloo", the logger reads torch's debug wrapper as a gloo group.
+
+    Whether that crashes depends on what lies in the memory, so no release is taken to be safe.
+    """
+    if type(group) is not dist.ProcessGroup or not group._device_types or group.name() != "gloo":
+        return False
+    wrapper = getattr(torch._C._distributed_c10d, "_ProcessGroupWrapper", ())
+    return any(isinstance(group._get_backend(device), wrapper) for device in group._device_types)
 
 
 def _loses_averages(model: Any, parameters: Sequence[Tensor]) -> bool:

@@ -1,6 +1,6 @@
 """What ``torch.distributed._functional_collectives`` refuses above its kernels.
 
-Its Python functions are left alone, since ``torch.compile`` traces them in every DTensor program.
+Its public functions are left alone, since ``torch.compile`` traces them in every DTensor program.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from distcompat.c10d import arguments, process_groups, spelling
 from distcompat.groups.registry import Registry
+from distcompat.integrations import functional_gather
 from distcompat.intercept import imports
 from distcompat.intercept.ledger import Ledger, Patch
 from distcompat.plan.cells import SUMS, Op
@@ -40,6 +41,7 @@ def expect(ledger: Ledger, registry: Registry, device: str) -> None:
 
 
 def _patch(ledger: Ledger, registry: Registry, device: str, module: ModuleType) -> None:
+    functional_gather.patch(ledger, registry, module)
     all_reduce = getattr(torch.ops._c10d_functional, "all_reduce", None)
     if all_reduce is None or "str reduce_op" not in str(all_reduce.default._schema):
         return

@@ -30,6 +30,8 @@ class Fallback(Name):
     AUTOGRAD_SUBGROUPS = "autograd_subgroups"
     AUTOGRAD_BACKWARD = "autograd_backward"
     FUNCTIONAL_OP_OBJECT = "functional_op_object"
+    FUNCTIONAL_GATHER_DIM = "functional_gather_dim"
+    DDP_DEBUG_RELAY = "ddp_debug_relay"
     FSDP2_FORCE_SUM = "fsdp2_force_sum"
     FSDP2_DIVIDE_ONCE = "fsdp2_divide_once"
     MESH_NEW_GROUP = "mesh_new_group"
