@@ -2,27 +2,17 @@
 
     torchrun --nproc-per-node 2 examples/any_machine.py
 
-Without the import of distcompat it fails at init on a build with no NCCL. On one with NCCL, it
-fails where it averages the loss in a CPU tensor.
+With torch's own init_process_group it fails on a build with no NCCL. On one with NCCL, it fails
+where it averages the loss in a CPU tensor.
 """
-
-import os
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-import distcompat.auto  # noqa: F401
+import distcompat
 
-# The device is the script's own choice: distcompat does not change a call of .cuda().
-device = torch.device("cpu")
-if torch.accelerator.is_available():
-    index = int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count()
-    device = torch.device(torch.accelerator.current_accelerator().type, index)
-    if device.type != "mps":
-        torch.accelerator.set_device_index(index)
-
-dist.init_process_group("nccl")
+device = distcompat.init("nccl")  # distcompat does not change a call of .cuda(), so use this.
 rank = dist.get_rank()
 if rank == 0:
     print(f"Training on {device.type} with {dist.get_backend()}")

@@ -14,6 +14,7 @@ import distcompat
 from distcompat.c10d import backend_names, devices
 
 on_a_cpu_build = pytest.mark.skipif(dist.is_nccl_available(), reason="this build has NCCL")
+FORCED = {"DISTCOMPAT_FORCE": "other_backend"}
 
 
 def saying(rank, name, on):
@@ -30,8 +31,8 @@ def saying(rank, name, on):
 
 @on_a_cpu_build
 @pytest.mark.parametrize("name", ["nccl", "xccl", "mpi", "hccl"])
-def test_the_machines_backend_takes_its_place_with_one_warning(name):
-    (groups, warnings, count), (_, others, _) = run(saying, 2, name, True)
+def test_the_machines_backend_takes_its_place_on_request_with_one_warning(name):
+    (groups, warnings, count), (_, others, _) = run(saying, 2, name, True, env=FORCED)
     assert groups == [("gloo", True)] * 3 and count == 3
     wanted = [f"distcompat: This build of torch has no {name!r}, so it uses 'gloo' instead."]
     if name != "mpi":  # torch itself drops MPI's.
@@ -46,6 +47,47 @@ def test_it_fails_without_distcompat_when_skipped_and_for_a_typing_error():
     skipped = run(saying, 1, "nccl", True, env={"DISTCOMPAT_SKIP": "other_backend"})
     assert "NCCL built in" in skipped[0]
     assert "ncll" in run(saying, 1, "ncll", True)[0].lower()
+
+
+def refusals(rank, on):
+    """The usual "try nccl, else gloo", and the same for a subgroup."""
+    if on:
+        distcompat.install()
+    found = []
+    for name in ("nccl", "xccl", "mpi", "hccl", "cpu:gloo,cuda:nccl"):
+        with pytest.raises((RuntimeError, AssertionError, ValueError)) as raised:
+            init(name, on=False)
+        found.append((raised.type, str(raised.value)))
+    init(on=False)
+    with pytest.raises(RuntimeError) as raised:
+        dist.new_group(backend="nccl")
+    dist.all_reduce(total := torch.ones(1))
+    assert total == 2
+    return [*found, (raised.type, str(raised.value))]
+
+
+@on_a_cpu_build
+def test_with_no_accelerator_torchs_error_stands_with_one_more_line():
+    advice = "distcompat: To use 'gloo' in its place, set DISTCOMPAT_FORCE=other_backend."
+    wanted = [(kind, f"{text}\n{advice}") for kind, text in run(refusals, 2, False)[0]]
+    assert run(refusals, 2, True) == [wanted] * 2
+
+
+def with_a_device(rank, kind, is_present):
+    devices.built_accelerators = lambda: [kind]
+    getattr(torch, kind).is_available = lambda: is_present
+    try:
+        init("nccl")
+    except RuntimeError as error:
+        return str(error)
+    return dist.get_backend()
+
+
+@on_a_cpu_build
+def test_only_an_accelerator_that_is_there_and_that_frameworks_train_on_brings_the_swap():
+    assert run(with_a_device, 1, "xpu", True) == ["gloo"]
+    assert "NCCL built in" in run(with_a_device, 1, "xpu", False)[0]
+    assert "NCCL built in" in run(with_a_device, 1, "mps", True)[0]
 
 
 def on_a_build(rank, accelerator, has, names):
@@ -81,16 +123,17 @@ def without_a_driver(rank, name):
 )
 @pytest.mark.parametrize("name", ["nccl", "xccl"])
 def test_a_cuda_build_with_no_driver_still_fails(name):
-    run(without_a_driver, 1, name)
+    run(without_a_driver, 1, name, env=FORCED)
 
 
 def by_init(rank):
-    return str(distcompat.init("nccl")), dist.get_backend()
+    device = distcompat.init("nccl")
+    return str(device), dist.get_backend(), dist.get_backend(dist.new_group(backend="nccl"))
 
 
 @on_a_cpu_build
 def test_init_takes_the_device_of_the_backend_that_there_is():
-    assert run(by_init, 2) == [("cpu", "gloo")] * 2
+    assert run(by_init, 2) == [("cpu", "gloo", "gloo")] * 2
 
 
 def example_on_the_accelerator(rank, own_backend):

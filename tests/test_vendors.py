@@ -233,8 +233,10 @@ def test_a_mesh_with_device_id_is_built_where_splitting_is_refused():
     ]
 
 
-def asks_for(rank, asked, present, on=True):
+def asks_for(rank, asked, present, on=True, is_forced=True):
     log = captured_log()
+    if is_forced:  # These ranks have no accelerator.
+        os.environ["DISTCOMPAT_FORCE"] = "other_backend"
     for name in present:
         Vendor(name, xccl_2_10 if name == "xccl" else healthy, str(torch.__version__)).register()
     try:
@@ -271,6 +273,7 @@ def test_ccl_and_xccl_stand_in_for_each_other(asked, present, used):
 @without_bindings
 def test_the_missing_name_fails_without_distcompat_and_with_neither_the_builds_own_is_used():
     assert issubclass(run(asks_for, 1, "ccl", ["xccl"], False)[0][0], Exception)
+    assert issubclass(run(asks_for, 1, "xccl", ["ccl"], True, False)[0][0], Exception)
     assert run(asks_for, 1, "ccl", [])[0][0] == "gloo"
 
 
@@ -316,4 +319,4 @@ def only_xpu(rank):
 def test_cpu_tensors_go_to_gloo_where_xccl_takes_none():
     ((names, said),) = run(only_xpu, 1)
     assert names == ["cpu:gloo,xpu:xccl", "xccl", "gloo"]
-    assert "the group uses 'xccl'" in said[1]
+    assert not said

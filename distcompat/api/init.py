@@ -12,6 +12,7 @@ from distcompat.c10d import backend_names
 from distcompat.c10d.placement import backend_for, best_device, set_device
 from distcompat.environment import rendezvous
 from distcompat.faults.traits import traits_of
+from distcompat.groups import backend_choice
 
 
 def init(
@@ -26,6 +27,9 @@ def init(
     asked = keywords.pop("device_id", None) if device is None else device
     # init_process_group is given the script's own name, and says so if it takes another.
     existing = backend and backend_names.of_this_build(backend)
+    is_for_a_device = backend and traits_of(backend).device not in ("", "cpu")
+    if existing == "gloo" and is_for_a_device and backend_choice.has_accelerator():
+        existing = None  # As on Windows: gloo stands in for NCCL, and the GPU is still the device.
     asked = torch.device(best_device(existing), asked) if isinstance(asked, int) else asked
     chosen = torch.device(asked or best_device(existing))
     backend = backend or backend_for(chosen.type)
@@ -40,7 +44,8 @@ def init(
         if "device_id" in inspect.signature(dist.init_process_group).parameters:
             keywords["device_id"] = chosen
     if not dist.is_initialized():
-        dist.init_process_group(backend, **keywords)
+        with backend_choice.with_own_device():
+            dist.init_process_group(backend, **keywords)
     return chosen
 
 

@@ -22,11 +22,7 @@ def existing(backend: str, warn: Callable[[str], None]) -> str:
         Entry(device, _choice(name, device, warn) if name in _OTHER else name)
         for device, name in entries
     ]
-    asked, found = backend_string.join(entries), backend_string.join(chosen)
-    if found == asked:
-        return backend
-    warn(f"This stack has no backend {asked!r}, so the group uses {found!r}.")
-    return found
+    return backend if chosen == list(entries) else backend_string.join(chosen)
 
 
 def _choice(name: str, device: str, warn: Callable[[str], None]) -> str:

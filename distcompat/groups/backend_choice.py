@@ -1,19 +1,46 @@
-"""The backend that a new group gets, where this build lacks the one that the script names."""
+"""The backend that a new group gets, where this build lacks the one that the script names.
 
+A rank with no accelerator keeps torch's error, unless it has asked otherwise. Scripts and
+frameworks choose their device apart from the backend, and take a "nccl" that starts for proof of a
+GPU. On a CPU, transformers' Trainer would go on without DDP, and train another model on each rank.
+"""
+
+import contextlib
+import contextvars
 import os
+import weakref
+from collections.abc import Iterator
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
-from distcompat.c10d import backend_names, intel, process_groups
+from distcompat.c10d import backend_names, devices, intel, placement, process_groups
 from distcompat.environment import backend_string, rendezvous
+from distcompat.environment.settings import read_settings
 from distcompat.faults.traits import traits_of
-from distcompat.groups.services import Services
 from distcompat.intercept.creation import Request
 from distcompat.plan.fallback_names import Fallback
 
+if TYPE_CHECKING:
+    from distcompat.groups.services import Services
 
-def choose(services: Services, request: Request) -> Request:
+_is_in_init = contextvars.ContextVar("is_in_init", default=False)
+_begun_by_init: "weakref.WeakSet[process_groups.Group]" = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def with_own_device() -> Iterator[None]:
+    """Any backend may serve the job that begins here, as the script is told which device to use."""
+    token = _is_in_init.set(True)
+    try:
+        yield
+    finally:
+        _is_in_init.reset(token)
+    _begun_by_init.add(process_groups.default_group())
+
+
+def choose(services: "Services", request: Request) -> Request:
     skip = services.settings().skip
     if services.settings().observe:
         return request
@@ -26,15 +53,32 @@ def choose(services: Services, request: Request) -> Request:
     return request
 
 
-def _on_this_build(services: Services, request: Request) -> Request:
+def has_accelerator() -> bool:
+    """Whether this rank has a device of the kind that frameworks train on. MPS is not one."""
+    return placement.best_device() in devices.built_accelerators()
+
+
+def _may_swap() -> bool:
+    if _is_in_init.get() or process_groups.default_group() in _begun_by_init:
+        return True
+    return has_accelerator() or Fallback.OTHER_BACKEND in read_settings().force
+
+
+def _on_this_build(services: "Services", request: Request) -> Request:
     asked = intel.existing(request.backend, services.warn)
     found = backend_names.of_this_build(asked)
     if found == request.backend:
         return request
+    if not _may_swap():
+        advice = f"distcompat: To use {found!r} in its place, set DISTCOMPAT_FORCE=other_backend."
+        return request._replace(advice=advice)
     services.registry.count(Fallback.OTHER_BACKEND)
     if request.size == -1 and traits_of(found).has_store:
         request = _with_a_store(request)
     logs = None if request.ranks else request.rank == 0
+    if asked != request.backend:
+        renamed = f"This stack has no backend {request.backend!r}, so the group uses {asked!r}."
+        services.warn(renamed)
     if found != asked:
         absent = [name for name in backend_string.names(asked) if backend_names.is_absent(name)]
         lacking = " or ".join(map(repr, dict.fromkeys(absent)))

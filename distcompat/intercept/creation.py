@@ -29,16 +29,20 @@ class Request(NamedTuple):
     options: Any
     device_id: torch.device | None
     timeout: timedelta | None
+    advice: str = ""
+    """A line to add to the error, if torch refuses the request."""
 
 
 def _as_chosen(
     choose: Callable[[Request], Request], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+) -> tuple[tuple[Any, ...], dict[str, Any], str]:
     options = "pg_options" if "pg_options" in kwargs else "backend_options"  # From torch 2.6.
     names = options, "device_id", "timeout"
-    chosen = choose(Request._make([*args[:5], *map(kwargs.get, names)]))
-    changed = {name: value for name, value in zip(names, chosen[5:], strict=True) if name in kwargs}
-    return (*chosen[:5], *args[5:]), kwargs | changed
+    chosen = choose(Request._make([*args[:5], *map(kwargs.get, names), ""]))
+    changed = {
+        name: value for name, value in zip(names, chosen[5:8], strict=True) if name in kwargs
+    }
+    return (*chosen[:5], *args[5:]), kwargs | changed, chosen.advice
 
 
 def hook_creation(
@@ -61,15 +65,20 @@ def hook_creation(
     latest = threading.local()
 
     def remember(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        latest.creation = None
+        latest.creation, advice = None, ""
         around: AbstractContextManager[None] = nullcontext()
         if len(args) > 4 and isinstance(args[3], str):
-            args, kwargs = _as_chosen(choose, args, kwargs)
+            args, kwargs, advice = _as_chosen(choose, args, kwargs)
             name = args[5] if len(args) > 5 else kwargs.get("group_name")
-            around = creating(Request._make([*args[:5], None, None, None]), str(name))
+            around = creating(Request._make([*args[:5], None, None, None, ""]), str(name))
         before = set(live_groups()) if kwargs.get("pg_tag") else ()  # A tag may name one of those.
-        with around:
-            result = original(*args, **kwargs)
+        try:
+            with around:
+                result = original(*args, **kwargs)
+        except Exception as error:
+            if advice:
+                error.args = (f"{error}\n{advice}",)
+            raise
         if isinstance(result, tuple) and isinstance(result[0], dist.ProcessGroup):
             given = signature.bind_partial(*args, **kwargs).arguments
             given.update(given.pop("kwargs", {}))  # Under another library's wrapper.

@@ -3,6 +3,13 @@
 from distcompat.doctor.explain.known import commands
 from distcompat.doctor.explain.known_error import KnownError, Role, first_with, not_with, only_with
 
+_OTHER_BACKEND = (
+    "uses the machine's own backend instead if it has an accelerator, such as an XPU or NPU: add "
+    "`import distcompat.auto`. On a CPU or MPS, use `device = distcompat.init()`. Set "
+    "DISTCOMPAT_FORCE=other_backend only if the script does not take the backend for a sign of a "
+    "GPU, as transformers' Trainer does."
+)
+
 ERRORS = (
     KnownError(
         id="xccl-not-in-this-build",
@@ -15,7 +22,7 @@ ERRORS = (
             "It is an XPU build from before XCCL was added: xccl-not-built.",
         ),
         next=commands.VERSIONS,
-        repair="uses the machine's own backend instead: add `import distcompat.auto`.",
+        repair=_OTHER_BACKEND,
     ),
     KnownError(
         id="backend-not-built",
@@ -52,7 +59,7 @@ ERRORS = (
             ),
         ),
         next=commands.VERSIONS,
-        repair="uses the machine's own backend instead: add `import distcompat.auto`.",
+        repair=_OTHER_BACKEND,
     ),
     KnownError(
         id="nccl-absent-warning",

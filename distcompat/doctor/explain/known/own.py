@@ -277,8 +277,9 @@ ERRORS = (
         causes=(
             "The script was written for another stack. Ask for the backend that the message "
             "names, or call distcompat.init(). One backend's options do not carry over to another.",
-            "A CPU build of torch was installed by mistake, and the job now runs without its "
-            "GPUs. Install the build for them.",
+            "A CPU build of torch was installed by mistake, and under distcompat.init() or "
+            "DISTCOMPAT_FORCE=other_backend the job now runs without its GPUs. Install the build "
+            "for them.",
         ),
         next=commands.VERSIONS,
     ),
