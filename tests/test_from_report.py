@@ -144,6 +144,17 @@ def test_a_bad_report_is_refused_on_every_rank_unless_another_has_a_good_one(tmp
         assert is_right and why in warnings[0]
 
 
+def reported(rank, paths):
+    start(rank, paths)
+    return distcompat.report().to_json()
+
+
+def test_a_password_in_the_variable_stays_out_of_the_report(tmp_path):
+    paths = [saved(tmp_path / "good.json"), "https://me:zebra77@host/report.json"]
+    for text in run(reported, 2, paths):
+        assert "***@host" in text and "zebra" not in text
+
+
 def test_a_rare_fault_gives_a_limit_only_with_enough_right_calls_below_it():
     def rows(calls_below):
         below = {"bytes": 1024, "calls": calls_below, "wrong_calls": 0}
