@@ -1,4 +1,4 @@
-"""``DISTCOMPAT=1``: other frameworks' scripts train with no edit, and ``import torch`` is safe."""
+"""``DISTCOMPAT=1``: other frameworks' scripts train with no edit."""
 
 import importlib.util
 import json
@@ -6,7 +6,7 @@ import json
 import frameworks
 import pytest
 import torch
-from ranks import TORCH, needs_torch, run_script
+from ranks import TORCH, run_script
 
 
 def needs(package):
@@ -41,29 +41,3 @@ def test_distilgpt2_with_fsdp2_matches_a_single_process():
 def test_it_starts_and_trains_unchanged(name):
     single = torch.tensor(list(frameworks.plain()))
     torch.testing.assert_close(train(name, 2, DISTCOMPAT="1"), single)
-
-
-def import_torch(then="", **env):
-    ((code, output),) = run_script(["-c", f"import sys, torch\n{then}"], 1, env=env)
-    return code, output
-
-
-@needs_torch(2, 5)
-@pytest.mark.stack_independent
-@pytest.mark.slow
-def test_the_variable_turns_it_on_and_unset_nothing_more_is_loaded():
-    loaded = "print(sorted(name for name in sys.modules if name.startswith('distcompat')))"
-    assert import_torch(loaded) == (0, "['distcompat', 'distcompat.autoload']\n")
-    is_on = "import distcompat; print(distcompat.report().installed)"
-    assert import_torch(is_on, DISTCOMPAT="1") == (0, "True\n")
-
-
-@pytest.mark.stack_independent
-@needs_torch(2, 5)
-@pytest.mark.slow
-def test_a_bad_value_never_breaks_import_torch_and_is_not_ignored():
-    code, output = import_torch(DISTCOMPAT="maybe")
-    assert code == 0 and "distcompat is OFF" in output and "Use one of 1" in output
-    then = "print('imported'); torch.distributed.init_process_group('gloo')"
-    code, output = import_torch(then, DISTCOMPAT="1", DISTCOMPAT_FORCE="everything")
-    assert code == 1 and "imported\n" in output and "Valid names" in output

@@ -214,9 +214,8 @@ def lines(done):
 
 @one_stack
 @pytest.mark.slow
-def test_run_reaches_the_ranks_that_a_script_spawns_with_no_entry_point(job):
-    env = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    done = call(*COMMAND, job, "spawn", job.with_name("store"), env=env)
+def test_run_reaches_the_ranks_that_a_script_spawns(job):
+    done = call(*COMMAND, job, "spawn", job.with_name("store"))
     assert lines(done) == ["[0, None, 2]", "[1, None, 2]"]
 
 
@@ -226,7 +225,6 @@ def torchrun(*arguments):
 
 
 @one_stack
-@needs_torch(2, 5)
 @pytest.mark.slow
 def test_run_under_torchrun_and_around_it(job):
     assert call(sys.executable, *torchrun(job, "plain")).code != 0

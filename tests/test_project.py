@@ -33,7 +33,7 @@ def call(*command, **keywords):
 def test_installed_outside_the_checkout(tmp_path, source):
     copy, target = tmp_path / "copy", tmp_path / "site"
     shutil.copytree(ROOT / "distcompat", copy / "distcompat")
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "distcompat.pth", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, copy)
     pip = [sys.executable, "-m", "pip", "--quiet"]
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
@@ -85,7 +85,7 @@ MAY_IMPORT = {
     "doctor": {*TOOLS, "api"},
     "cli": {*BASE, "intercept", "api", "doctor"},
     "auto": {"api"},
-    "autoload": {"api"},
+    "autoload": {"api", "environment", "intercept"},
     "torchtitan": {"api"},
     "__init__": {"errors", "api"},
     "__main__": {"cli"},

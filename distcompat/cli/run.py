@@ -51,7 +51,7 @@ def _turn_on() -> None:
 
 
 class _InTheChild:
-    """Unpickled in a spawned process. torch's entry point may be off, or it may predate it."""
+    """Unpickled in a spawned process. A copy on PYTHONPATH has no .pth file that Python reads."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _turn_on, ()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import site
 import socket
 from collections.abc import Callable
 
@@ -17,6 +18,7 @@ from distcompat.doctor.supervisor import Supervisor
 from distcompat.environment import backend_string, packages, rendezvous
 from distcompat.environment.components import Component
 from distcompat.environment.launcher import Launch, read_launch
+from distcompat.environment.settings import is_switched_on
 from distcompat.errors import InputError, SettingsError
 from distcompat.faults.fault import Condition
 from distcompat.faults.traits import traits_of
@@ -26,6 +28,14 @@ _EXTENSIONS = {
     Component.CCL_BINDINGS: "oneccl_bindings_for_pytorch",
     Component.TORCH_XLA: "torch_xla",
 }
+_NO_PTH_FILE = Finding(
+    "distcompat-off",
+    Severity.WARNING,
+    "DISTCOMPAT and DISTCOMPAT_VERIFY cannot turn distcompat on here: no site-packages folder has "
+    "its distcompat.pth.",
+    "Install it with pip, without --target. Or add `import distcompat.auto`, or use "
+    "`distcompat run`.",
+)
 
 
 def of_this_machine(
@@ -143,6 +153,13 @@ def _own_facts(source: str) -> DoctorReport:
     return report
 
 
+def _starts_with_python() -> bool:
+    folders = site.getsitepackages()
+    if site.ENABLE_USER_SITE:
+        folders.append(site.getusersitepackages())
+    return any(os.path.exists(os.path.join(folder, "distcompat.pth")) for folder in folders)
+
+
 def _conditions(supervisor: Supervisor | None, spans_nodes: bool | None) -> dict[Condition, bool]:
     """Return what is known of the faults' conditions. A product counts if any rank has it."""
     known: dict[Condition, bool] = {}
@@ -180,6 +197,8 @@ def _conclude(
     judge_versions(report, backends, _conditions(supervisor, spans_nodes), cleared, in_use)
     # With no launcher, nothing says that loopback is meant for a job of several nodes.
     judge_variables(report, os.environ, launch.launcher if launch else None, bool(spans_nodes))
+    if is_switched_on() and not _starts_with_python():
+        report.add(_NO_PTH_FILE)
     if supervisor:
         for module, progress in supervisor.imports.items():
             diagnosis.judge_import(report, module, progress)

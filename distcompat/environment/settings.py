@@ -38,6 +38,14 @@ def is_switched_off(env: Mapping[str, str] = os.environ) -> bool:
     return not _observes(env) and not _switch(env, "DISTCOMPAT", "distcompat", third)
 
 
+def is_switched_on(env: Mapping[str, str] = os.environ) -> bool:
+    """Whether the variables alone ask for distcompat. A bad value does, so that it is reported."""
+    switch = env.get("DISTCOMPAT", "").strip().lower()
+    if switch:
+        return switch not in _OFF
+    return bool(env.get("DISTCOMPAT_VERIFY", "").strip().lstrip("0"))
+
+
 def _observes(env: Mapping[str, str]) -> bool:
     return env.get("DISTCOMPAT", "").strip().lower() == "observe"
 

@@ -174,8 +174,12 @@ FINDINGS = (
     ),
     KnownError(
         id="distcompat-off",
-        meaning="DISTCOMPAT=0 is set, so a job gets none of the repairs.",
-        causes=("It is left from a comparison with stock torch.",),
+        meaning="A job here gets none of the repairs.",
+        causes=(
+            "DISTCOMPAT=0 is left from a comparison with stock torch. Unset it.",
+            "distcompat is only on PYTHONPATH, where Python does not read the .pth file that "
+            "DISTCOMPAT=1 needs. Install it with pip, or use `distcompat run`.",
+        ),
         next="unset DISTCOMPAT",
     ),
     KnownError(
