@@ -1,5 +1,7 @@
 """torch's registry of the Works that ``wait_tensor`` finishes, each under a tensor's storage."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,6 +18,16 @@ size = getattr(_bindings, "_get_work_registry_size", int)
 """Tells how many Works this thread has registered. 0 if this torch does not say."""
 
 _SEES_OTHER_THREADS = (release(torch.__version__) or (3,)) >= (2, 13)
+
+
+@contextlib.contextmanager
+def without_eager_calls() -> Iterator[None]:
+    """Keep a fallback's own calls out. Nobody would take out one on a scratch tensor."""
+    _bindings._set_allow_inflight_collective_as_graph_input(False)
+    try:
+        yield
+    finally:
+        _bindings._set_allow_inflight_collective_as_graph_input(True)
 
 
 def register(tensor: Tensor, work: Any) -> None:

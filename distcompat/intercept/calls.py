@@ -129,7 +129,11 @@ class Calls:
         most = NO_LIMIT if is_batched or never_blocks else traits.most_in_flight
 
         def send(own: Call) -> Pending:
-            sent = self._send(group, own, like)
+            if work_registry.takes_eager_calls() and not is_batched:
+                with work_registry.without_eager_calls():  # The whole call's Work goes there.
+                    sent = self._send(group, own, like)
+            else:
+                sent = self._send(group, own, like)
             sent.held_back, sent.most_in_flight = is_batched, most
             return sent
 
