@@ -246,22 +246,25 @@ import gc, sys, threading, time
 from distcompat.watch import stacks
 
 def look():
-    for _ in range(100):
+    for _ in range(300):
         stacks.Threads().stack(threading.main_thread().ident)
 
-def descend(depth):
-    return descend(depth - 1) if depth else list(x for x in range(3))
+def wide(depth):
+    a = b = c = d = e = f = g = h = [depth]
+    return narrow(depth - 1) if depth else time.sleep(0)
+
+def narrow(depth):
+    return (wide if depth % 3 else narrow)(depth - 1) if depth else time.sleep(0)
 
 # Any finalizer may let another thread run during a collection.
-gc.callbacks.append(lambda *_: threading.current_thread() is thread and time.sleep(1e-5))
+gc.callbacks.append(lambda *_: threading.current_thread() is thread and time.sleep(1e-4))
 thread = threading.Thread(target=look)
 gc.set_threshold(1)
-sys.setswitchinterval(1e-5)
 thread.start()
 while thread.is_alive():
     assert gc.isenabled()
     for depth in range(12):
-        descend(depth)
+        narrow(depth)
 """
 
 

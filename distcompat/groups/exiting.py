@@ -18,7 +18,8 @@ _LAST = -1000
 
 def at_exit(ledger: Ledger, reason: str, step: Callable[[], None]) -> None:
     """Have ``step`` run once, after the script's threads have ended, and in no forked child."""
-    key, pid, has_run = (__name__, reason), os.getpid(), False
+    pid, has_run = os.getpid(), False
+    key = __name__, reason, pid  # A forked child may become a rank of its own.
     if key in ledger:
         return
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from distcompat.c10d import process_groups, stores
+from distcompat.c10d import daemon_threads, process_groups, stores
 from distcompat.c10d.stores import Address, StoreGoneError
 from distcompat.environment.settings import Settings
 from distcompat.errors import MismatchError, summarize
@@ -103,10 +103,7 @@ class Watch:
             except Exception as error:
                 self.give_up(error)
 
-        name = f"{stacks.THREAD_PREFIX}-{name}"
-        thread = threading.Thread(target=guarded, name=name, daemon=True)
-        thread.start()
-        self._threads.append(thread)
+        self._threads.append(daemon_threads.start(f"{stacks.THREAD_PREFIX}-{name}", guarded))
 
     def give_up(self, error: Exception) -> None:
         """Say so once, and stop. The job goes on."""
