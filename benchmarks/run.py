@@ -14,6 +14,7 @@ NAMES = [
     "training",
     "tensor_parallel",
     "verify",
+    "watch",
     "overlap",
     "startup",
     "probe",

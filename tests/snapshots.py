@@ -12,7 +12,7 @@ from distcompat.watch.snapshot import Call, Clock, Place, Process, Snapshot
 class Rank:
     def __init__(self, rank, size, is_queued=False):
         self.rank, self.time, self.facts = rank, 1000.0, {}
-        self._history, self._logs, self._kinds = History(rank), {}, {}
+        self.history, self._logs, self._kinds = History(rank), {}, {}
         self._is_queued = is_queued
         self.join("world", range(size))
 
@@ -25,7 +25,7 @@ class Rank:
         if key not in self._kinds:
             call = Call(what, what, f"train.py:{line} in step", is_sync=True)
             self._kinds[key] = Kind(self._logs[group], call, role, peer)
-        self._history.add([(self._kinds[key], 0, self.time, 1)] * times)
+        self.history.add([(self._kinds[key], 0, self.time, 1)] * times)
         return self
 
     def send(self, peer):
@@ -39,7 +39,7 @@ class Rank:
         return self
 
     def snapshot(self):
-        tracks, details = self._history.tell(is_replayed=False)
+        tracks, details = self.history.tell(is_replayed=False)
         process = Process(f"node{self.rank // 8}")
         own = Snapshot(process, "token", tracks, details.steps[-1], details=wire.pack(details))
         return replace(own, **{"clock": Clock(is_known=True), **self.facts})

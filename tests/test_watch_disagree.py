@@ -160,6 +160,39 @@ CASES = [
 ]
 
 
+def swapped_in_one_loop(rank):
+    metrics = {"loss": torch.ones(1), "accuracy": torch.ones(1)}
+    for name in sorted(metrics, reverse=rank == 2):
+        dist.all_reduce(metrics[name])
+
+
+def changed_by_a_rounding_error(rank):
+    model = DistributedDataParallel(network())
+    return train(rank, model, meddle=lambda _: model.module[0].bias.data.mul_(1 + 1e-7 * rank))
+
+
+def changed_after_a_join(rank):
+    model = DistributedDataParallel(network())
+    with model.join():
+        train(rank, model)
+    return train(rank, model, model.module)
+
+
+def a_slow_backward_pass(rank):
+    model = DistributedDataParallel(network())
+    model.module[0].bias.register_hook(lambda _: time.sleep(0.04 * (rank == 2)))
+    return train(rank, model, steps=60)
+
+
+MISSED = [
+    swapped_in_one_loop,
+    changed_by_a_rounding_error,
+    changed_after_a_join,
+    a_slow_backward_pass,
+]
+"""The limits that docs/disagree.md states. benchmarks/watch.py runs these."""
+
+
 @pytest.fixture(scope="module")
 def outcomes():
     return ranks.run(each_in_a_new_world, 3, CASES, env=FAST, deadline=180)

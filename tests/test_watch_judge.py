@@ -7,7 +7,9 @@ from dataclasses import replace
 import pytest
 from snapshots import census, job
 
+from distcompat.doctor import explain
 from distcompat.watch import board, wire
+from distcompat.watch.findings import FindingId
 from distcompat.watch.judge import judge
 from distcompat.watch.pace import pace
 from distcompat.watch.rounds import period_for
@@ -217,3 +219,9 @@ def test_what_is_no_snapshot_is_ignored(data):
 def test_packed_details_cannot_grow_without_bound():
     with pytest.raises(wire.UnreadableError):
         wire.unpack(Details, wire.pack([[], [], {}, {}, {}, [], ["x" * (1 << 24)]]))
+
+
+@pytest.mark.parametrize("finding_id", FindingId)
+def test_explain_knows_each_id_and_its_message(finding_id):
+    for query in (str(finding_id), f"distcompat: {finding_id}: group default_pg has waited 60 s"):
+        assert explain.of_query(query, explain.Stack("", {})).answers[0].id == finding_id

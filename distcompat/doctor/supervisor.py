@@ -255,6 +255,10 @@ class Supervisor:
 
 
 def _environment() -> dict[str, str]:
-    """The children turn distcompat on after the stock calls, and take no earlier report's word."""
-    dropped = ("DISTCOMPAT", "DISTCOMPAT_FROM", "DISTCOMPAT_VERIFY")
-    return {name: value for name, value in os.environ.items() if name not in dropped}
+    """The children turn distcompat on after the stock calls, and take no earlier report's word.
+
+    The doctor has its own account of a hang, so they run without the watch.
+    """
+    dropped = ("DISTCOMPAT", "DISTCOMPAT_FROM", "DISTCOMPAT_VERIFY", "DISTCOMPAT_REPORT")
+    kept = {name: value for name, value in os.environ.items() if name not in dropped}
+    return kept | {"DISTCOMPAT_WATCH": "0"}

@@ -35,6 +35,7 @@ from distcompat.doctor.explain.known import (
     sharding,
     stores,
     sweep,
+    watch,
     xla,
 )
 from distcompat.doctor.explain.known_error import Role
@@ -42,7 +43,7 @@ from distcompat.doctor.explain.known_error import Role
 # Of the errors that match one line, the first counts. So a library comes before those whose words
 # it quotes: distcompat quotes any, Neuron's collectives are a fork of NCCL, and all use a store.
 _SOURCES = (
-    *(own, backends, missing_calls, groups),
+    *(watch, own, backends, missing_calls, groups),
     *(neuron_collectives, neuron, xla, oneccl_transports, oneccl, level_zero, other_backends),
     *(nccl_watchdog, nccl_setup, nccl_drivers, nccl, nccl_infiniband, nccl_network),
     *(gloo, ports, rendezvous, stores),
