@@ -54,6 +54,7 @@ def calls():
         "reduce_scatter_single": lambda: dist.reduce_scatter_single(a, b),
         "all_gather_single": lambda: dist.all_gather_single(a, b),
         "broadcast": lambda: dist.broadcast(a, 0),
+        "barrier": lambda: dist.barrier(),
     }.items():
         times, before = {True: [], False: []}, thread_seconds()
         for pair in range(600):

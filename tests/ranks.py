@@ -156,10 +156,13 @@ class Holdings(NamedTuple):
     tensors: int
 
 
+_WATCHS_THREADS = ("distcompat-watch", "distcompat-exchange")
+
+
 def holdings():
     """What this process holds, once its garbage is gone. Linux only."""
     for thread in threading.enumerate():
-        if thread.name.startswith("distcompat"):
+        if thread.name.startswith("distcompat") and thread.name not in _WATCHS_THREADS:
             thread.join(10)
     gc.collect()
     pages = int(Path("/proc/self/statm").read_text().split()[1])

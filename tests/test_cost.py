@@ -20,9 +20,7 @@ pytestmark = pytest.mark.extended
 
 
 def wrapped_and_parsed(rank):
-    barrier = vars(dist.ProcessGroup)["barrier"]
     init()
-    assert vars(dist.ProcessGroup)["barrier"] is barrier
     parse, parsed = arguments.parse, []
     arguments.parse = lambda collective, *rest: (
         parsed.append(collective) or parse(collective, *rest)
@@ -31,6 +29,7 @@ def wrapped_and_parsed(rank):
     for _ in range(2):
         parsed.clear()
         dist.all_reduce(a)
+        dist.barrier()
         dist.broadcast(a, 0)
         dist.all_gather([a, b], torch.ones(4))
         dist.all_to_all_single(a, b)
@@ -38,7 +37,7 @@ def wrapped_and_parsed(rank):
     return parsed
 
 
-def test_barrier_has_no_wrapper_and_a_native_call_is_parsed_only_once():
+def test_a_native_call_is_parsed_only_once():
     assert run(wrapped_and_parsed, 2) == [["reduce"]] * 2
 
 

@@ -37,7 +37,8 @@ def with_own_device() -> Iterator[None]:
         yield
     finally:
         _is_in_init.reset(token)
-    _begun_by_init.add(process_groups.default_group())
+    if (world := process_groups.default_group()) is not None:
+        _begun_by_init.add(world)
 
 
 def choose(services: "Services", request: Request) -> Request:

@@ -71,6 +71,7 @@ class Installation:
     @functools.cached_property
     def groups(self) -> "GroupSetup | None":
         try:
+            from distcompat.groups import watching  # noqa: F401
             from distcompat.groups.services import Services
             from distcompat.groups.setup import GroupSetup
         except Exception as error:

@@ -1,9 +1,10 @@
 """Which plan serves which group."""
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from distcompat.c10d import process_groups, user_code
 from distcompat.c10d.process_groups import Group
@@ -11,7 +12,9 @@ from distcompat.groups.state import GroupState
 from distcompat.plan.cells import Cell
 from distcompat.plan.fallback_names import Fallback
 from distcompat.verify.totals import Totals
-from distcompat.watch.recorder import Recorder
+
+if TYPE_CHECKING:
+    from distcompat.watch.recorder import Recorder
 
 _MOST_SITES = 1000
 _MOST_REMEMBERED = 4096
@@ -32,9 +35,14 @@ class Registry:
         self.sites: Counter[tuple[tuple[Fallback, ...], Cell | None, user_code.Site]] = Counter()
         """The same, by what was repaired and where."""
         self.verified = Totals()
-        self.recorder = Recorder()
         self.told: set[Hashable] = set()
         """The kinds of silently wrong call that the user has been warned of."""
+
+    @functools.cached_property
+    def recorder(self) -> "Recorder":
+        from distcompat.watch.recorder import Recorder  # Loaded with the first group.
+
+        return Recorder()
 
     def bind(self, group: Group, state: GroupState) -> None:
         if id(group) not in self.by_id:

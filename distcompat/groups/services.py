@@ -167,9 +167,9 @@ class Services:
                 other_devices.patch_batches(self.ledger, self.registry)
                 functional_autograd.expect(self.ledger, self.registry, kind)
 
-    def patch_all(self, group: Group, device: str, reason: str) -> None:
+    def patch_all(self, group: Group, device: str, reason: str, only_records: bool = False) -> None:
         """So that every call on this device type passes through distcompat."""
-        self.methods.wrap(type(group), spelling.METHODS, reason)
+        self.methods.wrap(type(group), spelling.METHODS, reason, only_records)
         self._wrap_functional(device, spelling.METHODS, reason)
         ddp.patch(self.ledger, self.registry, reason)
 

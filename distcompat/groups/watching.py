@@ -127,12 +127,13 @@ class Watching:
                 self._start(group.rank(), group.size(), store)
             if self._watch and self._watch.is_on:
                 if is_watchable(group):
-                    self._patch(group, self._watch)
+                    with self._services.ledger.all_or_nothing():
+                        self._patch(group)
                 self._watch.tracks.bind(group)
                 if is_world:
                     self._learn_of_world(self._watch)
 
-    def _patch(self, group: Group, watch: Watch) -> None:
+    def _patch(self, group: Group) -> None:
         services = self._services
 
         def capture_begin(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -143,7 +144,7 @@ class Watching:
         optimizers.before_each_step(services.ledger, _REASON, self._before_step)
         services.methods.record_monitored_barrier(type(group), _REASON)
         for device, backend in process_groups.backends(group).items():
-            services.patch_all(group, device, _REASON)
+            services.patch_all(group, device, _REASON, only_records=True)
             if graph := devices.graph_class(device):
                 services.ledger.wrap(graph, "capture_begin", _REASON, capture_begin)
             if traits_of(backend).aborts_on_a_longer_message and last_words.dump_on_abort():

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from types import MethodType
 from typing import Any
 
@@ -39,10 +39,12 @@ class _Method:
         original: Any,
         patch: Patch,
         registry: Registry,
-        handler: Handler,
+        handler: Handler | None,
         collective: Collective | None,
         read: outline.Reader,
+        handled: Container[tuple[type, str]],
     ) -> None:
+        """``handled``: the methods that need more than to be recorded."""
         functools.update_wrapper(self, getattr(cls, name), updated=())
         self._cls: Any = cls
         self._name = name
@@ -50,6 +52,7 @@ class _Method:
         self._patch = patch
         self._registry = registry
         self._handler = handler
+        self._handled = handled
         self._collective = collective
         # Nothing overrides the methods of a plain group, so its calls can take a shorter way.
         entry: Callable[..., Any] = self
@@ -70,11 +73,12 @@ class _Method:
         return self.call(group, args, kwargs)
 
     def call(self, group: Group, args: tuple[Any, ...], kwargs: dict[str, Any], *kind: Any) -> Any:
-        state = self._registry.state_of(group) if self.serves(group) else None
+        is_handled = (self._cls, self._name) in self._handled and self.serves(group)
+        state = self._registry.state_of(group) if is_handled else None
         native = self.native(group)
         if self._cls is not dist.ProcessGroup:
             native = functools.partial(_call_inside, group, native)
-        if state is None:
+        if state is None or self._handler is None:
             return native(*args, **kwargs)
         if state.has_changed(group) or not state.plans:
             if state.watched and self._collective:
@@ -171,19 +175,21 @@ def _call_inside(group: Group, method: Callable[..., Any], /, *args: Any, **kwar
         _inside.group = outer
 
 
-def _as_it_is(group: Group, state: object, native: Any, args: Any, kwargs: Any) -> Any:
-    return native(*args, **kwargs)
-
-
 class Methods:
     def __init__(self, ledger: Ledger, registry: Registry) -> None:
         self._ledger = ledger
         self._registry = registry
         self._wrappers: dict[tuple[type, str], _Method] = {}
+        self._handled: set[tuple[type, str]] = set()
         self.calls = calls.Calls(self.send, registry)
 
-    def wrap(self, cls: type, collectives: Iterable[Collective], reason: str) -> None:
+    def wrap(
+        self, cls: type, collectives: Iterable[Collective], reason: str, only_records: bool = False
+    ) -> None:
         for collective in collectives:
+            if not only_records:
+                names = (*spelling.METHODS[collective], "_start_coalescing", "_end_coalescing")
+                self._handled.update((cls, name) for name in names)
             for name in spelling.METHODS[collective]:
                 handler = functools.partial(self.calls.method, collective, name)
                 read = outline.method_reader(collective, name)
@@ -196,19 +202,21 @@ class Methods:
     def record_monitored_barrier(self, cls: type, reason: str) -> None:
         """It needs no repair, but the watch must see it."""
         name = outline.MONITORED_BARRIER
-        self._wrap(cls, name, reason, _as_it_is, outline.reader_of(name))
+        self._wrap(cls, name, reason, None, outline.reader_of(name))
 
     def _wrap(
         self,
         cls: type,
         name: str,
         reason: str,
-        handler: Handler,
+        handler: Handler | None,
         read: outline.Reader,
         collective: Collective | None = None,
     ) -> None:
         def make(original: Any, patch: Patch) -> _Slot:
-            wrapper = _Method(cls, name, original, patch, self._registry, handler, collective, read)
+            wrapper = _Method(
+                cls, name, original, patch, self._registry, handler, collective, read, self._handled
+            )
             self._wrappers[cls, name] = wrapper
             return _Slot(wrapper)
 

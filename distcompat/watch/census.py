@@ -95,6 +95,11 @@ class Census:
         """Whether to report on these ranks now. Those still to come would show the odd one."""
         return len(ranks) >= expected or any(map(self.is_at_rest, ranks))
 
+    def have_all_made(self, name: str, index: int) -> bool:
+        """Whether to report on a track's call now, as `is_complete` tells."""
+        have_come = [rank for rank, track in self.tracks[name].items() if track.count > index]
+        return self.is_complete(have_come, len(set(self.members(name)) - self.silent.keys()))
+
     def has_waited(self, rank: int, seconds: float) -> bool:
         """A rank whose call has timed out has waited as long as it ever will."""
         snapshot = self.snapshots[rank]

@@ -100,8 +100,7 @@ def _in_calls(census: Census, name: str) -> Finding | None:
         return None
     made = {rank: census.history(rank, name).get(index) for rank in tracks}
     calls = {rank: one.call for rank, one in made.items() if one}
-    have_come = [rank for rank, track in tracks.items() if track.count > index]
-    if not census.is_complete(have_come, len(tracks)):
+    if not census.have_all_made(name, index):
         return None
     return _finding(census, name, f"at its call {index:,}", calls, is_sure)
 

@@ -74,8 +74,7 @@ def _is_straight(one: Origin, other: Origin) -> bool:
 
 
 def _finding(census: Census, name: str, run: range, label: str, advice: str) -> Finding | None:
-    have_come = [rank for rank, track in census.tracks[name].items() if track.count > run[-1]]
-    if not census.is_complete(have_come, len(census.tracks[name])):
+    if not census.have_all_made(name, run[-1]):
         return None
     histories = ((rank, census.history(rank, name)) for rank in census.tracks[name])
     runs = {r: [history[i] for i in run] for r, history in histories if set(run) <= history.keys()}
