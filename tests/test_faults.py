@@ -197,6 +197,7 @@ def patching_breaks(rank):
 
     if rank == 1:
         functional.register = fail
+    distcompat.install()
     stock = dict(vars(dist.ProcessGroup))
     init()
     assert rank == 0 or dict(vars(dist.ProcessGroup)) == stock

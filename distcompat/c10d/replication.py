@@ -169,7 +169,7 @@ def is_in_two_steps() -> bool:
     return len(optimizers) > 1
 
 
-def gathered_module(frame: FrameType | None) -> str | None:
+def gathered_module(frame: Any) -> str | None:
     """Return the module that FSDP2 is gathering in this frame or a near caller, if it is."""
     for _ in range(12):
         if frame is None:

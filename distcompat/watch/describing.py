@@ -1,5 +1,7 @@
 """From a call's outline to its text, and to the signature that its members must share."""
 
+from typing import Any
+
 from distcompat.c10d import user_code
 from distcompat.c10d.outline import Outline
 from distcompat.c10d.spelling import CODES
@@ -58,7 +60,7 @@ def describe(outline: Outline, members: list[int], frame: Frame | None) -> Call:
     return Call(" ".join(signature), " ".join(words), sites.site_of(frame), is_sync)
 
 
-def _inner_frames(frame: Frame | None) -> list[Frame]:
+def _inner_frames(frame: Frame | None) -> list[Any]:
     found = []
     for one in sites.frames_from(frame):
         if sites.owner_of(one) != sites.TORCH:
