@@ -80,6 +80,23 @@ dist.barrier()
 
 
 @slow
+def test_rank_0_is_not_blamed_while_its_store_waits_for_a_rank(tmp_path):
+    (tmp_path / "job.py").write_text(
+        """
+import logging, os, time
+if os.environ["RANK"] == "2":
+    while not os.path.exists("found"): time.sleep(0.1)
+class Found(logging.Handler):
+    def emit(self, record): print(record.getMessage(), file=open("found", "a"))
+logging.getLogger("distcompat").addHandler(Found())
+"""
+        + START
+    )
+    ranks.run_script(["job.py"], 3, env=QUICK | {"DISTCOMPAT_STALL": "4"}, cwd=tmp_path)
+    assert "for rank 2, with no answer" in (tmp_path / "found").read_text().splitlines()[0]
+
+
+@slow
 def test_when_gloo_aborts_the_log_has_each_ranks_call_and_line(tmp_path):
     body = (
         "if rank:\n  dist.all_reduce(torch.ones(4094))\nelse:\n  dist.all_reduce(torch.ones(4096))"

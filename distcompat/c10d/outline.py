@@ -40,9 +40,9 @@ _SIZED_BY_INPUT = {
     Collective.REDUCE_SCATTER_TENSOR_COALESCED,
     Collective.GATHER,
     Collective.GATHER_TENSOR,
-    Collective.ALL_TO_ALL,
-    Collective.ALL_TO_ALL_SINGLE,
 }
+_UNSIZED = (Collective.ALL_TO_ALL, Collective.ALL_TO_ALL_SINGLE)
+"""With experts, each such call has a new size. It is not compared, and would be a new kind."""
 _SUM = hash(torch.distributed.ReduceOp.SUM)
 
 
@@ -50,6 +50,7 @@ def method_reader(collective: Collective, method: str) -> Reader:
     """Return the reader for a ``ProcessGroup`` method, whose first argument is the group."""
     what, index = str(collective), 2 if collective in _SIZED_BY_INPUT else 1
     reduces, is_rooted = collective in REDUCTIONS, collective in arguments.ROOTED
+    is_sized = collective not in _UNSIZED
     if collective is Collective.BARRIER:
         return reader_of(what)
     if collective in POINT_TO_POINT:
@@ -76,7 +77,7 @@ def method_reader(collective: Collective, method: str) -> Reader:
             op = _SUM if (named := options.reduceOp) is None else hash(named)
         root = options.rootRank if is_rooted else None
         device = tensor.is_cpu or tensor.device
-        return id(args[0]), what, type(tensor), tensor.dtype, size, device, op, root
+        return id(args[0]), what, type(tensor), tensor.dtype, size * is_sized, device, op, root
 
     return read
 
@@ -105,6 +106,7 @@ def functional_reader(collective: Collective, parameters: list[str]) -> Reader:
     group, op = places["group_name"], places.get("reduce_op")
     root = places.get("src", places.get("dst"))
     parts = places.get("group_size") if collective is Collective.ALL_GATHER_TENSOR else None
+    is_sized = collective not in _UNSIZED
 
     def read(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         tensor = args[0]
@@ -118,7 +120,7 @@ def functional_reader(collective: Collective, parameters: list[str]) -> Reader:
             what,
             type(tensor),
             tensor.dtype,
-            size * args[parts] if parts else size,
+            size * (args[parts] if parts else is_sized),
             tensor.is_cpu or tensor.device,
             op
             and (args[op] if type(args[op]) is str else str(arguments.read_named_op(args[op])[0])),

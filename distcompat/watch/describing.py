@@ -37,7 +37,8 @@ def describe(outline: Outline, members: list[int], frame: Frame | None) -> Call:
         signature.append(op.upper())
     if outline.dtype is not None:
         dtype = str(outline.dtype).removeprefix("torch.")
-        words.append(f"of {outline.size // outline.dtype.itemsize} {dtype}")
+        count = "" if family == "all_to_all" else f"{outline.size // outline.dtype.itemsize} "
+        words.append(f"of {count}{dtype}")
         if family not in _OF_ANY_SIZE:  # Moving the same bytes as another dtype is correct.
             reduced = _REAL.get(dtype, dtype) if outline.op is not None else ""
             signature.append(f"{outline.size} {reduced}")

@@ -60,7 +60,9 @@ class Log:
         """
         series = self.channels.get((kind.role, kind.peer))
         if series is None:
-            series = self.channels[kind.role, kind.peer] = Series()
+            series = self.channels[kind.role, kind.peer] = Series(
+                kept=1024
+            )  # It may have many peers.
         tag = zlib.crc32(b"%d" % kind.tag) % (1 << 30)
         earlier = series.ats[-1] >> 30 if series.ats else 0
         series.add(kind, (earlier + tag) % (1 << 30) << 30 | tag)

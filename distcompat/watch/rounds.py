@@ -18,7 +18,7 @@ from distcompat.watch.census import Census
 from distcompat.watch.clock import BEAT, ClockEstimate
 from distcompat.watch.findings import Finding, Results
 from distcompat.watch.gathering import Gathering
-from distcompat.watch.snapshot import Clock, Snapshot
+from distcompat.watch.snapshot import Clock, Silence, Snapshot
 
 _CALLS_A_SECOND = 185
 """Besides rank 0's postings of its time."""
@@ -259,6 +259,10 @@ class Rounds:
 
     def _census(self, gathering: Gathering) -> Census:
         census = gathering.census(self._size, self._rank, self._member.snapshot(is_answer=True))
+        # As it starts the store, rank 0 waits for all the others, and has no watch until then.
+        is_starting = self._address.is_on_rank_0 and not self._member.token
+        if is_starting and len(census.silent) > 1 and not census.silent.get(0, Silence()).last:
+            census.silent = {rank: one for rank, one in census.silent.items() if rank}
         self._member.results.hosts |= census.hosts
         self._beats |= any(map(self._needs_beats, census.snapshots.values()))
         return census

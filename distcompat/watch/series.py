@@ -7,8 +7,6 @@ from collections.abc import Callable
 from distcompat.watch.kinds import Kind
 from distcompat.watch.snapshot import BLOCK, Arrivals, Digests, Sums, Window
 
-_KEPT = 16_384
-"""Calls. Up to twice as many are held."""
 _SMALLEST_WINDOW, _MOST_DIGESTS, _MOST_ARRIVALS = 256, 32, 2048
 
 IndexOf = Callable[[Kind], int]
@@ -22,7 +20,9 @@ def _indices(kinds: list[Kind], index_of: IndexOf) -> list[int]:
 class Series:
     """Calls that other ranks must match one for one: a track's collectives, or a channel's."""
 
-    def __init__(self) -> None:
+    def __init__(self, kept: int = 16_384) -> None:
+        """Up to twice the ``kept`` calls are held."""
+        self._kept = kept
         self.count = 0
         self.kinds: list[Kind] = []
         self.ats: list[int] = []
@@ -35,8 +35,8 @@ class Series:
         self.ats.append(at)
         self._digests.append(zlib.crc32(kind.identity, self._digests[-1]))
         self.count += 1
-        if len(self.kinds) > 2 * _KEPT:
-            del self.kinds[:_KEPT], self.ats[:_KEPT], self._digests[:_KEPT]
+        if len(self.kinds) > 2 * (kept := self._kept):
+            del self.kinds[:kept], self.ats[:kept], self._digests[:kept]
 
     def note_answer(self) -> None:
         self._answered.append(self.count)
