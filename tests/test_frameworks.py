@@ -6,6 +6,7 @@ import json
 import frameworks
 import pytest
 import torch
+import watched
 from ranks import TORCH, run_script
 
 
@@ -17,6 +18,7 @@ def train(name, size, **env):
     env |= {"LOCAL_WORLD_SIZE": str(size), "TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": "0"}
     results = run_script([frameworks.__file__, name], size, deadline=300, env=env)
     assert [code for code, _ in results] == [0] * size, results[0][1][-4000:]
+    assert [line for _, output in results for line in watched.in_output(output)] == []
     found = json.loads(next(line for line in results[0][1].splitlines() if line.startswith('{"')))
     assert found["on"] == ("DISTCOMPAT" in env)
     assert found["backend"] == (size > 1 and "gloo")

@@ -7,6 +7,7 @@ import re
 
 import pytest
 import titan
+import watched
 from ranks import free_port, run_script
 
 VERSION = importlib.util.find_spec("torchtitan") and importlib.metadata.version("torchtitan")[:3]
@@ -77,6 +78,7 @@ def train(folder, ways):
 
 def metrics(results):
     assert [code for code, _ in results] == [0] * len(results), results[0][1][-4000:]
+    assert [line for _, output in results for line in watched.in_output(output)] == []
     plain = re.sub(r"\x1b\[[\d;]*m", "", results[0][1])
     return re.findall(r"step: +\d+ +loss: +(\S+) +grad_norm: +(\S+)", plain)
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import ranks
 
+from distcompat.watch.findings import FindingId
+
 QUICK = {"DISTCOMPAT_STALL": "1.5", "DISTCOMPAT_PROBE": "0"}
 _SEPARATOR = "\0"
 
@@ -47,6 +49,11 @@ def _read(path):
         one.removeprefix("distcompat: ") for one in Path(path).read_text().split(_SEPARATOR)
     ]
     return [one for one in messages[:-1] if re.match(r"[a-z-]+: |rank \d|the watch|ending", one)]
+
+
+def in_output(output):
+    """Return the first lines of the watch's messages in a rank's output."""
+    return re.findall(rf"distcompat: (?:{'|'.join(FindingId)}|the watch has failed)\b.*", output)
 
 
 def only(messages, finding_id):
