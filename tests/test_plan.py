@@ -56,6 +56,13 @@ def test_no_two_ops_share_an_answer(ranks):
             assert len(answers) == len(ops)
 
 
+def test_every_integer_mean_is_tried_where_the_sum_does_not_fit():
+    for dtype, facts in DTYPES.items():
+        if facts.kind in (Kind.SIGNED, Kind.UNSIGNED):
+            limit = 1 << 8 * facts.size - (facts.kind is Kind.SIGNED)
+            assert 2 * max(arithmetic.results(Op.AVG, dtype, 2, range(7))) > limit, dtype
+
+
 def test_an_accelerator_is_never_given_a_call_that_has_crashed_one():
     tiers = selection.tiers(selection.Scope(LOCAL_GRID, 2, thorough=True, skip_risky=True))
     for trial in (trial for tier in tiers for trial in tier):

@@ -105,7 +105,7 @@ def _columns(dtype: str, is_mean: bool) -> list[list[Number]]:
         return list(exact.to(TORCH_DTYPES[dtype]).double().tolist())
     top = 1 << (8 * facts.size - 1)
     high = [top // 8 + 1, 1, 2]  # Too many bits for a narrower integer, or for a float.
-    if is_mean and facts.size < 8:  # The mean fits where the sum does not.
+    if is_mean:  # The mean fits where the sum does not.
         most = top if facts.kind is Kind.SIGNED else 2 * top
         small[3] = [most // 8 * 5, most // 8 * 7, most // 8 * 6]
     if facts.kind is Kind.SIGNED:
