@@ -88,6 +88,14 @@ def test_the_worst_rounding_is_no_alarm_at_any_scale(dtype, summing_in):
         assert judged(SCATTER, size, inputs, sum(inputs).view(size, -1)) is None
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("op", [Op.MIN, Op.MAX])
+def test_a_subnormal_that_was_read_as_zero_among_the_inputs_is_no_alarm(dtype, op):
+    """``set_flush_denormal`` holds for the caller's thread, and the backend's reads the result."""
+    results = torch.full((2, 300), torch.finfo(dtype).tiny / 4, dtype=dtype)
+    assert judged(Collective.ALL_REDUCE, 2, torch.zeros_like(results), results, op) is None
+
+
 def test_nans_that_differ_in_their_sign_are_no_disagreement():
     inputs = torch.tensor([[1, torch.nan], [1, -torch.nan]])
     results = torch.tensor([[2, torch.nan], [2, -torch.nan]])

@@ -76,7 +76,7 @@ def bound(op: Op, dtype: torch.dtype, inputs: Tensor, factors: Tensor) -> Bound:
     if op is Op.PRODUCT:
         return _of_product(dtype, inputs)
     expected = inputs.amin(0) if op is Op.MIN else inputs.amax(0)
-    slack = torch.full_like(expected, _least(dtype))
+    slack = torch.full_like(expected, underflow(dtype))
     return Bound(expected, slack, inputs.isfinite().all(0))
 
 
@@ -125,7 +125,7 @@ def _growth(dtype: torch.dtype, members: int, extra: int = _EXTRA_ROUNDINGS) -> 
     return math.expm1(min(700, roundings * math.log1p(unit_roundoff(dtype))))
 
 
-def _least(dtype: torch.dtype) -> float:
+def underflow(dtype: torch.dtype) -> float:
     """What one operation can lose to underflow. Some hardware flushes float32's subnormals."""
     tiny = torch.finfo(dtype).tiny
     return tiny if tiny < 1e-30 else 2 * tiny * unit_roundoff(dtype)
@@ -134,7 +134,7 @@ def _least(dtype: torch.dtype) -> float:
 def _of_sum(
     op: Op, dtype: torch.dtype, inputs: Tensor, factors: Tensor, extra: int = _EXTRA_ROUNDINGS
 ) -> Bound:
-    members, least = len(inputs), _least(dtype)
+    members, least = len(inputs), underflow(dtype)
     if op is not Op.PREMUL_SUM:
         factors = torch.full_like(factors, 1 / members if op is Op.AVG else 1)
     factors = factors.view(members, *[1] * (inputs.dim() - 1))

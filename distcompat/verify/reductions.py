@@ -167,7 +167,8 @@ def _block_faults(
         missed = bound.is_missed_by(got[:, blocks.SUMS]).any(1)
         yield missed, f"{differs}, by more than rounding can explain"
     elif op is not Op.PRODUCT:
-        yield got[:, LARGEST] > given[:, LARGEST].amax(0), "has a number that no input had"
+        largest = given[:, LARGEST].amax(0) + bounds.underflow(dtype)
+        yield got[:, LARGEST] > largest, "has a number that no input had"
 
 
 def _located(regions: list[Region], missed: Tensor, text: str, members: Sequence[int]) -> Outcome:
