@@ -20,9 +20,12 @@ _SURE_NAME = (
 )
 # torch's and the tokenizers' own messages use these words for harmless things.
 _DOUBTFUL_NAME = r"token|key|auth|signature|(?<![a-z])(?:pass|pwd|pw|pat|sig|pin|otp)"
-_HARMLESS_PREFIX = r"(?:eos|bos|pad|unk|sep|cls|mask|per|dispatch|store|forward|backward)[_-]?$"
+_HARMLESS_PREFIX = (
+    r"(?<![a-z])(?:eos|bos|pad|unk|sep|cls|mask|per|dispatch|store|forward|backward)[_-]?$"
+)
+_SUFFIX = r"\d\d?|value|b64|base(?:64)?|hash|read|write|prod|dev"
 _LABEL = (
-    rf"(?i)(?:(?P<sure>{_SURE_NAME})|{_DOUBTFUL_NAME})(?:[_-]?(?:\d\d?|value|b64|base64))?"
+    rf"(?i)(?:(?P<sure>{_SURE_NAME})|{_DOUBTFUL_NAME})(?:[_-]?(?:{_SUFFIX}))?"
     r"""(?:(?P<assigns>(?:\\{0,3}["']\]?)?[ \t]{0,40}(?:=>|:=|=(?!=)|:(?!:))[ \t]{0,40}"""
     r"""|\\{0,3}["'],\s{0,40}(?=b?\\{0,3}["'])|>(?=[^<\s]{1,300}</)|%3D)"""
     r"|[ \t]{1,40}(?:(?:is|was|provided|given|used):?[ \t])?)"
@@ -100,7 +103,7 @@ def _is_plain(label: re.Match[str]) -> bool:
     """Whether the label alone says that a secret follows, whatever that looks like."""
     before = label.string[max(0, label.start() - 40) : label.start()]
     prefix = re.split(r"[^\w-]", before)[-1]
-    if re.search(_HARMLESS_PREFIX, prefix, re.I):
+    if not label["sure"] and re.search(_HARMLESS_PREFIX, prefix, re.I):
         return False
     if not label["assigns"]:
         return prefix.startswith("-") and not label.string.startswith("-", label.end())
