@@ -67,7 +67,7 @@ def test_the_python():
 @pytest.mark.skipif(TORCH != (2, 13), reason="the README shows torch 2.13")
 @pytest.mark.slow
 def test_the_doctors_output_is_real():
-    ((command, *shown),) = [text.splitlines() for kind, text in BLOCKS if kind == "console"]
+    ((command, *shown),) = [text.splitlines() for kind, text in BLOCKS if kind == "console"][1:]
     lines = shell(f"{command.removeprefix('$ ')} --timeout 190").splitlines()  # If it is busy.
     assert len(lines) <= 2 * 25, "A healthy machine's report must fit two screens."
 

@@ -132,6 +132,17 @@ def local_sgd(rank):
         return steps(rank, plain), steps(rank, hooked)
 
 
+def calls_from_callbacks(rank):
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+
+    model = DistributedDataParallel(
+        torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Linear(64, 64))
+    )
+    state = power.PowerSGDState(None, start_powerSGD_iter=2)
+    model.register_comm_hook(state, power.powerSGD_hook)
+    return steps(rank, model, count=40)
+
+
 def zero_redundancy(rank):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -222,6 +233,7 @@ PROGRAMS = [
     accumulation_and_a_forward_pass_on_one_rank,
     join,
     local_sgd,
+    calls_from_callbacks,
     zero_redundancy,
     skipped_steps_and_nan,
     frozen_and_ignored_parameters,

@@ -153,10 +153,12 @@ class Hang:
         is_in_a_call = snapshot.place in (Place.CALL, Place.WAIT)
         return snapshot.has_failed or (is_in_a_call and self._census.has_waited(rank, SOON))
 
-    def late(self) -> Finding | None:
+    def late(self, calls_differ: bool = False) -> Finding | None:
         waiters, ends = self._held_up(self._census.stall)
         answered = ends & self._snapshots.keys()
         late = {r for r in answered if not self._snapshots[r].ended and not self._is_blocked(r)}
+        if calls_differ:  # Then a rank that waits for its device is held up too.
+            late = {rank for rank in late if self._snapshots[rank].awaited_call() is None}
         if not late or not self._has_stalled(waiters, ends):
             return None
         wait, first = self._first_wait(waiters, late), min(late)
@@ -311,6 +313,8 @@ class Hang:
         is_in_the_call = self._snapshots[first].place is Place.CALL
         if not involved <= (self._snapshots.keys() if is_in_the_call else {*stuck, *self._waiting}):
             return None
+        if not self._all_waited(involved & self._waiting.keys(), SOON):
+            return None  # Their calls may yet turn out to differ.
         more = [_BELOW_TORCH, *census.known_hangs]
         if census.any_of(name).is_queued:
             more.insert(

@@ -16,7 +16,7 @@ def judge(census: Census, reported: Collection[str] = ()) -> list[Finding]:
         hang = Hang(census)
         # Calls that differ explain all else but a rank that is away.
         if any(finding.id is FindingId.CALLS_DIFFER for finding in found):
-            cause = hang.late()
+            cause = hang.late(calls_differ=True)
         else:
             cause = hang.ended() or hang.late() or hang.silent() or hang.cycle() or hang.stuck()
         found += filter(None, [cause])

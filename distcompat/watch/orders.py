@@ -59,7 +59,8 @@ def _goes_on(history: History, start: int, index: int) -> bool:
     """
     first, made = history[start], history[index]
     is_alike = made.call.signature == first.call.signature and made.at - first.at <= index - start
-    return is_alike and _is_straight(first.origin, made.origin)
+    # A future's callback runs on the script's thread or on the backend's, where it has no path.
+    return is_alike and bool(made.origin.path) and _is_straight(first.origin, made.origin)
 
 
 def _is_straight(one: Origin, other: Origin) -> bool:

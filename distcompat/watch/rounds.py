@@ -236,6 +236,7 @@ class Rounds:
             is_answer = not closing and board.answers(post, notice.round)
             return board.snapshot_in(post) if is_answer else None
 
+        own = self._member.snapshot(is_answer=True)  # No other is older than the round either.
         others = (rank for rank in range(self._size) if rank != self._rank)
         gathering, was_leaving = Gathering(others, self._member.token, accepts), self._is_leaving
         while gathering.awaited and gathering.elapsed < seconds:
@@ -254,13 +255,13 @@ class Rounds:
                 gathering.give_up(only_on_the_dead=True)
         if seconds > self.period + 1:
             gathering.give_up(only_on_the_dead=False)
-        self._close(notice, self._census(gathering))
+        self._close(notice, self._census(gathering, own))
         return True
 
-    def _census(self, gathering: Gathering) -> Census:
-        census = gathering.census(self._size, self._rank, self._member.snapshot(is_answer=True))
+    def _census(self, gathering: Gathering, own: Snapshot) -> Census:
+        census = gathering.census(self._size, self._rank, own)
         # As it starts the store, rank 0 waits for all the others, and has no watch until then.
-        is_starting = self._address.is_on_rank_0 and not self._member.token
+        is_starting = self._address.is_on_rank_0 and not own.token
         if is_starting and len(census.silent) > 1 and not census.silent.get(0, Silence()).last:
             census.silent = {rank: one for rank, one in census.silent.items() if rank}
         self._member.results.hosts |= census.hosts
@@ -324,7 +325,8 @@ class Rounds:
 
     def _give_verdict(self, check: Check, gathering: Gathering) -> None:
         if notice := self._open():
-            census, began = self._census(gathering), time.monotonic()
+            census = self._census(gathering, self._member.snapshot(is_answer=True))
+            began = time.monotonic()
             census.is_checking = True
             readers = self._board.count_readers(0) + len(census.snapshots) - 1
             readers -= sum(bool(one.ended) for one in census.snapshots.values())
