@@ -97,7 +97,23 @@ def network():
 
 def bypassed(rank):
     model = DistributedDataParallel(network())
+    with torch.no_grad():
+        model(torch.ones(2, 4))  # DDP's flags are then as they are after no_sync.
     return train(rank, model, model.module)
+
+
+def a_skipped_step(rank):
+    model = DistributedDataParallel(network())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(9):
+        optimizer.zero_grad()
+        with model.no_sync():
+            model(torch.ones(2, 4)).sum().backward()
+        if (rank, step) == (2, 4):
+            model(torch.ones(2, 4)).sum().backward()
+        else:
+            optimizer.step(lambda: model(torch.ones(2, 4)).sum().backward())
+    return model, optimizer
 
 
 def cast_after_wrapping(rank):
@@ -152,6 +168,7 @@ CASES = [
     swapped_in_a_table,
     swapped_through_a_helper,
     bypassed,
+    a_skipped_step,
     cast_after_wrapping,
     changed_on_one_rank,
     never_reduced,
@@ -242,6 +259,7 @@ def test_fsdp2_ranks_that_gather_different_modules(outcomes):
     ("case", "summary", "cause"),
     [
         (bypassed, "0.weight differs between its replicas after 1 step", ".module"),
+        (a_skipped_step, "0.weight differs between its replicas after", "skipped"),
         (cast_after_wrapping, "0.weight differs between its replicas after 1 step", "cast"),
         (changed_on_one_rank, "0.bias differs between its replicas after 128 steps.", "some ranks"),
         pytest.param(different_seeds, "0.weight differs", "seeds", marks=needs_torch(2, 8)),
@@ -279,6 +297,24 @@ def drift_and_mend(rank):
 @pytest.mark.slow
 def test_check_raises_for_as_long_as_the_replicas_differ():
     watched.only(watched.run(drift_and_mend, 2, env=FAST), "replicas-differ")
+
+
+def slow_on_another_host(rank):
+    ranks.on_hosts(rank, 1)
+    monotonic = time.monotonic
+    time.monotonic = lambda: monotonic() + 12345.678 * rank
+    ranks.init()
+    for _ in range(150):
+        time.sleep(0.01 + 0.06 * (rank == 0))
+        dist.all_reduce(torch.ones(1))
+    distcompat.check()
+    assert distcompat.report().waiting[0].rank == 0
+
+
+@pytest.mark.slow
+def test_a_slow_rank_among_hosts_whose_clocks_differ():
+    found = watched.only(watched.run(slow_on_another_host, 2, env=FAST), "slow-rank")
+    assert "rank 0 (node0): late" in found
 
 
 def one_check_alone(rank):

@@ -36,6 +36,23 @@ def one_call_from_two_branches(rank):
         dist.broadcast(mine, root) if rank == root else dist.broadcast(zeros, root)
 
 
+class Local:
+    def fetch(self):
+        mine = torch.ones(2)
+        dist.all_reduce(mine)
+
+
+class Remote:
+    def fetch(self):
+        zeros = torch.zeros(2)
+        dist.all_reduce(zeros)
+
+
+def one_call_from_two_classes(rank):
+    for owner in range(SIZE):
+        (Local if owner == rank else Remote)().fetch()
+
+
 def the_same_bytes_in_other_forms(rank):
     dist.broadcast(torch.ones(2, 2) if rank else torch.ones(16, dtype=torch.uint8), 0)
     parts = list(torch.empty(SIZE, 2))
@@ -203,6 +220,27 @@ def sharded_models(rank):
     return kept
 
 
+class Unhashable(torch.optim.SGD):
+    __hash__ = None
+
+
+def a_step_before_the_weights_are_loaded_and_parameters_in_any_order(rank):
+    if ranks.TORCH < (2, 8):
+        return None
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import init_device_mesh
+
+    torch.manual_seed(rank)
+    mesh = init_device_mesh("cpu", (SIZE, 1), mesh_dim_names=("copy", "shard"))
+    model = fully_shard(torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3))), mesh=mesh)
+    optimizer = Unhashable(random.Random(rank).sample(list(model.parameters()), 6), lr=0.1)
+    optimizer.step()
+    time.sleep(0.5)
+    for parameter in model.parameters():
+        dist.broadcast(parameter.to_local().detach(), 0)
+    return steps(rank, model, optimizer)
+
+
 def all_pause_at_once(rank):
     dist.barrier()
     work = dist.all_reduce(torch.ones(1), async_op=True) if rank == 0 else None
@@ -225,6 +263,7 @@ def a_listener_that_waits_for_long(rank):
 
 PROGRAMS = [
     one_call_from_two_branches,
+    one_call_from_two_classes,
     the_same_bytes_in_other_forms,
     uneven_parts,
     a_refused_call_that_is_tried_again,
@@ -239,6 +278,7 @@ PROGRAMS = [
     frozen_and_ignored_parameters,
     rounding_that_differs,
     sharded_models,
+    a_step_before_the_weights_are_loaded_and_parameters_in_any_order,
 ]
 
 

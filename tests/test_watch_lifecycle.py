@@ -1,5 +1,6 @@
 """How the watch starts and ends, with rank 0 holding the store, and with no store."""
 
+import gc
 import json
 import os
 import subprocess
@@ -186,6 +187,19 @@ def on_a_file(rank, path):
 def test_a_file_store_serves_too(tmp_path):
     messages = watched.run(on_a_file, 2, tmp_path / "store", until="late-rank", env=QUICK)
     assert "for rank 0." in watched.only(messages, "late-rank")
+
+
+def done_with_a_file(rank, path):
+    gc.disable()
+    ranks.init(init_method=f"file://{path}", rank=rank, world_size=2)
+    dist.barrier()
+    distcompat.check()
+    dist.destroy_process_group()
+
+
+def test_a_file_store_still_removes_its_file(tmp_path):
+    ranks.run(done_with_a_file, 2, tmp_path / "store", env={"DISTCOMPAT_PROBE": "0"})
+    assert not (tmp_path / "store").exists()
 
 
 def with_no_store(rank):

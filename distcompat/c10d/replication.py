@@ -32,49 +32,68 @@ class Replica(NamedTuple):
     has_changed: bool = False
 
 
-@dataclass
-class _Wrapped:
+@dataclass(eq=False)
+class Wrapped:
+    """What is known of one DDP wrapper."""
+
     model: "weakref.ref[Any]"
     layouts: dict[int, tuple[torch.dtype, torch.device]]
     """By the id of each parameter, as it was when the model was wrapped."""
     forwards: int = 0
+    """Those whose gradients are averaged."""
+    recent: int = 0
+    """The forward passes with gradients since its last step, and how many of them are averaged."""
+    recently_synced: int = 0
     is_stepped: bool = False
-    is_local: bool = False
-    """It has been stepped on gradients that were not averaged on purpose, as in local SGD."""
+    has_stepped_locally: bool = False
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it trains under ``no_sync`` on purpose, as in local SGD."""
+        return self.has_stepped_locally or (self.recent > 0 and not self.recently_synced)
+
+    def note_step(self) -> None:
+        self.has_stepped_locally, self.recent, self.recently_synced = self.is_local, 0, 0
 
 
 class Models:
     """This process's DDP wrappers."""
 
     def __init__(self) -> None:
-        self._by_reducer: weakref.WeakKeyDictionary[Any, _Wrapped] = weakref.WeakKeyDictionary()
+        self._by_reducer: weakref.WeakKeyDictionary[Any, Wrapped] = weakref.WeakKeyDictionary()
 
     def add(self, model: Any) -> None:
         layouts = {id(one): (one.dtype, one.device) for one in model.module.parameters()}
-        self._by_reducer[model.reducer] = _Wrapped(weakref.ref(model), layouts)
+        self._by_reducer[model.reducer] = Wrapped(weakref.ref(model), layouts)
 
     @property
     def exist(self) -> bool:
         return bool(self._by_reducer)
 
     def note_forward(self, reducer: Any) -> None:
+        """Call this for each forward pass with gradients."""
+        if wrapped := self._by_reducer.get(reducer):
+            wrapped.recent += 1
+
+    def note_sync(self, reducer: Any) -> None:
+        """Call this for each forward pass whose gradients will be averaged."""
         if wrapped := self._by_reducer.get(reducer):
             wrapped.forwards += 1
+            wrapped.recently_synced += 1
 
-    def _live(self) -> Iterator[tuple[Any, _Wrapped]]:
+    def _live(self) -> Iterator[tuple[Any, Wrapped]]:
         for wrapped in list(self._by_reducer.values()):
             if (model := wrapped.model()) is not None:
                 yield model, wrapped
 
-    def note_step(self) -> None:
-        for model, wrapped in self._live():
-            wrapped.is_local |= _is_unsynced(model)
+    def holding(self, parameters: Iterable[Tensor]) -> list[Wrapped]:
+        """Return the wrappers whose models have any of these."""
+        ids = set(map(id, parameters))
+        return [w for model, w in self._live() if not ids.isdisjoint(map(id, model.parameters()))]
 
     def unstepped(self) -> list[Tensor]:
         """Return the parameters of the models that no optimizer has been seen to step."""
-        models = [
-            m for m, wrapped in self._live() if not wrapped.is_stepped and not _is_unsynced(m)
-        ]
+        models = [model for model, wrapped in self._live() if not wrapped.is_stepped]
         return [parameter for model in models for parameter in model.module.parameters()]
 
     def names(self) -> dict[int, str]:
@@ -103,18 +122,12 @@ class Models:
             ranks = tuple(sorted(process_groups.members(group))) if is_meant else ()
             for name, parameter in model.module.named_parameters():
                 if id(parameter) in trained:
-                    wrapped.is_stepped = True
                     layout = parameter.dtype, parameter.device
                     has_changed = wrapped.layouts.get(id(parameter)) != layout
                     facts = ranks, (group,), name, wrapped.forwards, has_changed
                     is_ignored = {name, f".{name}"} & set(model.parameters_to_ignore)
                     replica = None if is_ignored else Replica(parameter, _local(parameter), *facts)
                     yield id(parameter), replica
-
-
-def _is_unsynced(model: Any) -> bool:
-    """Whether it is under ``no_sync``, or its last forward pass was."""
-    return not (model.require_backward_grad_sync and model.require_forward_param_sync)
 
 
 def _keeps_replicas_equal(model: Any) -> bool:

@@ -64,8 +64,10 @@ def address_of(store: Any, size: int) -> Address:
 
 
 def _to_file(store: Any) -> Connection:
+    path = store.path  # The store itself must go as the connection closes, to remove its file.
+
     def check() -> None:
-        if not os.path.exists(store.path):  # A call would create it again.
+        if not os.path.exists(path):  # A call would create it again.
             raise StoreGoneError("the store's file has been removed")
 
     return Connection(store, check)

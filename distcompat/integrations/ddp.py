@@ -177,8 +177,14 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
         if (group := relays.get(reducer)) is not None and (state := registry.bound(group)):
             state.follow_steps()
             note_forward(group, devices.get(reducer))
-        registry.recorder.models.note_forward(reducer)
+        registry.recorder.models.note_sync(reducer)
         original(reducer, *args)
+
+    @dynamo.untraced
+    def before_forward(original: Callable[..., bool], reducer: Any) -> bool:
+        """DDP calls this in each forward pass with gradients, under ``no_sync`` too."""
+        registry.recorder.models.note_forward(reducer)
+        return original(reducer)
 
     def relay_of(model: Any) -> Group:
         return relays.get(model.reducer) if hasattr(model, "reducer") else None
@@ -208,6 +214,7 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
         ledger.wrap(DistributedDataParallel, "_update_process_group", reason, with_new_group)
     reducer = torch._C._distributed_c10d.Reducer
     ledger.wrap(reducer, "prepare_for_backward", reason, before_backward)
+    ledger.wrap(reducer, "_rebuild_buckets", reason, before_forward)
     ledger.wrap(DistributedDataParallel, "register_comm_hook", reason, with_hook)
     ledger.wrap(DistributedDataParallel, "_register_builtin_comm_hook", reason, with_built_in_hook)
 

@@ -1,37 +1,43 @@
 """Estimating how far this host's clock is from rank 0's, through the store."""
 
-import collections
 import math
 import time
 
 from distcompat.watch.snapshot import Clock
 
 BEAT = 0.1
-"""Seconds between rank 0's postings of its time."""
-_MOST_READINGS, _FEWEST_READINGS = 64, 8
-_ROUND_TRIP = 0.002
+"""Rank 0 posts its time at each multiple of this many seconds."""
+_FINEST = 0.002
+_DRIFT = 1e-5
 
 
 class ClockEstimate:
-    """A reading is as stale as the time since rank 0's last beat. The freshest one is the best."""
+    """A reading is as stale as the time since rank 0's last beat, so the freshest one is the best.
+
+    Each is timed to come a step sooner after a beat than the best so far. If it finds that beat,
+    the best was too stale. If not, it was within that step.
+    """
 
     def __init__(self) -> None:
-        self._leads: collections.deque[float] = collections.deque(maxlen=_MOST_READINGS)
+        self.readings = 0
+        self._lead, self._step, self._read_at = math.inf, BEAT / 2, time.monotonic()
+
+    def until_next_reading(self) -> float:
+        return (self._lead - self._step - time.monotonic()) % BEAT if self.readings else 0.0
 
     def read(self, posted: bytes) -> None:
         """Call this with rank 0's time, as soon as that has come from the store."""
+        now = time.monotonic()
         try:
-            lead = time.monotonic() - float(posted[:32])
+            lead = now - float(posted[:32])
         except ValueError:
             return
-        if math.isfinite(lead):
-            self._leads.append(lead)
+        if not math.isfinite(lead):
+            return
+        self._lead += _DRIFT * (now - self._read_at)
+        is_fresher = lead < self._lead - self._step / 4
+        self._step = min(max(self._step * (1.25 if is_fresher else 0.5), _FINEST), BEAT / 2)
+        self._lead, self._read_at, self.readings = min(self._lead, lead), now, self.readings + 1
 
     def clock(self) -> Clock:
-        leads = sorted(self._leads)
-        if not leads:
-            return Clock()
-        if len(leads) < _FEWEST_READINGS:
-            return Clock(True, leads[0], 2 * BEAT)
-        # The true offset lies below the freshest reading, about as far as the next ones lie above.
-        return Clock(True, leads[0], leads[3] - leads[0] + _ROUND_TRIP)
+        return Clock(True, self._lead, 2 * self._step + _FINEST) if self.readings else Clock()

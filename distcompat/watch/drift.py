@@ -1,12 +1,17 @@
 """Finding parameters that torch means to be equal on several ranks, and that are not."""
 
+import bisect
+import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from distcompat.errors import counted, name_ranks
 from distcompat.watch.census import Census
 from distcompat.watch.findings import Finding, FindingId, minority
-from distcompat.watch.snapshot import FIGURES, Measure
+from distcompat.watch.snapshot import Measure
+
+Row = tuple[float, ...]
 
 _ROUNDING = 2e-6
 """Of a parameter's norm, for each square root of a step. Ranks need not round alike."""
@@ -37,41 +42,84 @@ def different_replicas(census: Census, only_checked: bool = False) -> Finding | 
         for key, digest in census.snapshots[rank].replicas.items():
             if not only_checked or key in census.snapshots[rank].checked_replicas:
                 by_key.setdefault(key, {})[rank] = digest
-    unequal = [key for key, digests in by_key.items() if len(set(digests.values())) > 1]
-    # A rank can name only its own parameters. Within its own keys, the earliest comes first.
-    unequal.sort(key=lambda key: census.rank not in by_key[key])
-    for key in unequal[:_MOST_OPENED] + unequal[_MOST_OPENED:][-_MOST_OPENED:]:
-        if found := _compare(census, key, by_key[key]):
-            return found
+    series: dict[str, list[str]] = {}
+    for key, digests in by_key.items():
+        if len(digests) > 1:
+            series.setdefault(key.partition("/")[0], []).append(key)
+    # What counts is the latest measure: a script may step once, and then load a checkpoint.
+    unequal = [keys for keys in series.values() if len(set(by_key[keys[-1]].values())) > 1]
+    unequal.sort(key=lambda keys: census.rank not in by_key[keys[-1]])  # It can name its own.
+    for keys in unequal[:_MOST_OPENED]:
+        latest = _compare(census, keys[-1], by_key[keys[-1]])
+        if latest and (latest.steps or census.is_checking):
+            earlier = (_compare(census, key, by_key[key]) for key in reversed(keys[:-1]))
+            *_, first = latest, *itertools.takewhile(bool, earlier)
+            return _finding(census, first or latest)
     return None
 
 
-def _compare(census: Census, key: str, digests: dict[int, str]) -> Finding | None:
-    one_of_each = {digest: rank for rank, digest in reversed(digests.items())}
-    opened = (
-        (digest, census.details(rank).measures.get(key)) for digest, rank in one_of_each.items()
-    )
-    measures = {digest: measure for digest, measure in opened if measure}
+class _Drift(NamedTuple):
+    key: str
+    steps: int
+    apart: list[int]
+    """The parameters that differ, by their indices."""
+    sides: list[Measure]
+    """One for each value of the first of them."""
+    by_rank: dict[int, int]
+    """The index of each rank's side."""
+
+
+def _compare(census: Census, key: str, digests: dict[int, str]) -> _Drift | None:
+    one_of_each: dict[str, int] = {}
+    for rank in sorted(digests, key=lambda rank: rank != census.rank):
+        one_of_each.setdefault(digests[rank], rank)
+    if len(one_of_each) < 2:
+        return None
+    opened = {
+        digest: census.details(rank).measures.get(key) for digest, rank in one_of_each.items()
+    }
+    measures = {digest: measure for digest, measure in opened.items() if measure}
     if len({len(measure.figures) for measure in measures.values()}) != 1:
         return None
     first, *rest = measures.values()
     # In a large job, the ranks' measures seldom all meet in one round. Three show the odd one.
-    if not census.is_complete(digests, min(first.replicas, 3)):
+    apart = next(filter(None, (_apart(first, other) for other in rest)), None)
+    if not apart or not census.is_complete(digests, min(first.replicas, 3)):
         return None
-    indices = range(len(first.figures) // FIGURES)
-    apart = [index for index in indices if not all(_is_close(first, one, index) for one in rest)]
-    if not apart:
-        return None
-    index, sides, values = apart[0], list[Measure](), {}
-    for digest, measure in reversed(measures.items()):
-        close = (side for side, one in enumerate(sides) if _is_close(one, measure, index))
-        values[digest] = next(close, len(sides))
-        if values[digest] == len(sides):
-            sides.append(measure)
-    by_rank = {rank: values[digest] for rank, digest in digests.items() if digest in values}
+    sides, rows, by_digest = list[Measure](), list[Row](), dict[str, int]()
+    for digest in filter(measures.__contains__, dict.fromkeys(digests.values())):
+        row = measures[digest].rows()[apart[0]]
+        close = (side for side, other in enumerate(rows) if _is_close(row, other, first.steps))
+        by_digest[digest] = next(close, len(rows))
+        if by_digest[digest] == len(rows):
+            sides.append(measures[digest])
+            rows.append(row)
+    by_rank = {rank: by_digest[digest] for rank, digest in digests.items() if digest in by_digest}
+    return _Drift(key, first.steps, apart, sides, by_rank)
+
+
+def _apart(one: Measure, other: Measure) -> list[int]:
+    """Return the indices of one's parameters that the other has nowhere.
+
+    DTensors have no names, and two ranks' optimizers may list them in different orders.
+    """
+    pairs = enumerate(zip(one.rows(), other.rows(), strict=True))
+    unequal = {index: pair for index, pair in pairs if not _is_close(*pair, one.steps)}
+    theirs = sorted(row for _, row in unequal.values())
+    apart = []
+    for index, (row, _) in unequal.items():
+        at = bisect.bisect(theirs, row)
+        if not any(_is_close(row, near, one.steps) for near in theirs[max(0, at - 4) : at + 4]):
+            apart.append(index)
+    return apart
+
+
+def _finding(census: Census, drift: _Drift) -> Finding:
+    key, steps, apart, sides, by_rank = drift
+    index = apart[0]
     name = census.parameter_name(key, index) or f"number {index + 1}"
     more = f", and so do {len(apart) - 1} more" if apart[1:] else ""
-    when = f"after {counted(first.steps, 'step')}" if first.steps else "before the first step"
+    when = f"after {counted(steps, 'step')}" if steps else "before the first step"
     causes = (cause for one in sides for cause in (one.causes.get(index), one.causes.get(-1)))
     return census.finding(
         FindingId.REPLICAS_DIFFER,
@@ -79,17 +127,15 @@ def _compare(census: Census, key: str, digests: dict[int, str]) -> Finding | Non
         minority(by_rank),
         f"the parameter {name} differs between its replicas {when}{more}.",
         {rank: f"value {side + 1} of {len(sides)}" for rank, side in by_rank.items()},
-        next(filter(None, causes), _LATER if first.steps else _FROM_THE_START),
+        next(filter(None, causes), _LATER if steps else _FROM_THE_START),
         is_proved=True,
     )
 
 
-def _is_close(one: Measure, other: Measure, index: int) -> bool:
-    (*ours, our_norm), (*theirs, their_norm) = (
-        measure.figures[index * FIGURES : (index + 1) * FIGURES] for measure in (one, other)
-    )
+def _is_close(one: Row, other: Row, steps: int) -> bool:
+    (*ours, our_norm), (*theirs, their_norm) = one, other
     scale = max(map(abs, [our_norm, their_norm, *ours, *theirs]))
-    allowed = _ROUNDING * math.sqrt(max(one.steps, 0) + 1) * scale
+    allowed = _ROUNDING * math.sqrt(max(steps, 0) + 1) * scale
     sums_agree = all(abs(a - b) <= allowed for a, b in zip(ours, theirs, strict=True))
     return sums_agree and abs(our_norm - their_norm) <= max(allowed, _NORM_ROUNDING * scale)
 

@@ -69,10 +69,16 @@ def _read_path(path: Path) -> tuple[str, str, str]:
         for (code, _), (names, _) in zip(path[:2], statements, strict=False)
     )
     steps = [
-        f"{zlib.crc32(repr(code.co_filename).encode()):x}.{code.co_firstlineno}.{block}.{offset}"
+        f"{_function(code):x}.{code.co_firstlineno}-{block}.{offset}"
         for (code, offset), (_, block) in zip(path, statements, strict=True)
     ]
     return statements[0][0] if path else "", context, " ".join(reversed(steps))
+
+
+def _function(code: CodeType) -> int:
+    """Return a number for a function. Two classes' methods of one name are one call's branches."""
+    name = (code.co_filename, code.co_firstlineno) if code.co_name == "<lambda>" else code.co_name
+    return zlib.crc32(ascii(name).encode())
 
 
 @functools.lru_cache(maxsize=1024)

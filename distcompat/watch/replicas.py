@@ -11,15 +11,15 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from distcompat.c10d import devices, replication, transfers
-from distcompat.c10d.replication import Replica
+from distcompat.c10d.replication import Replica, Wrapped
 from distcompat.watch import sites
 from distcompat.watch.recorder import Recorder
 from distcompat.watch.snapshot import FIGURES, Measure
@@ -40,11 +40,30 @@ _CHANGED = (
 
 @dataclass
 class _Stepper:
+    optimizer: "weakref.ref[Any]"
+    is_nested: bool
+    """Another optimizer steps it, which may give each rank a different part."""
     steps: int = 0
     number: int | None = None
     """Among this rank's optimizers that have replicas."""
-    is_nested: bool = False
-    """Another optimizer steps it, which may give each rank a different part."""
+    models: list[Wrapped] = field(default_factory=list)
+    forwards: int = 0
+    clock: int = -1
+    """It counts DDP's forward passes, and the steps that follow none. So it stays the same on a
+    rank that skips a step.
+    """
+
+    def parameters(self) -> list[Tensor]:
+        groups = getattr(self.optimizer(), "param_groups", ())
+        return [parameter for group in groups for parameter in group["params"]]
+
+    def tick(self) -> bool:
+        """Return whether it is time to measure."""
+        earlier, forwards = self.clock, sum(model.forwards for model in self.models)
+        self.clock += max(forwards - self.forwards, 1)
+        self.forwards = forwards
+        is_early = any(earlier < due <= self.clock for due in _EARLY)
+        return is_early or earlier // _EVERY < self.clock // _EVERY
 
 
 @dataclass
@@ -61,7 +80,7 @@ class _Reading:
 class Replicas:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._steppers: weakref.WeakKeyDictionary[Any, _Stepper] = weakref.WeakKeyDictionary()
+        self._steppers: dict[int, _Stepper] = {}
         self._numbered = 0
         self._readings: collections.deque[_Reading] = collections.deque(maxlen=_MOST_MEASURES)
         self._pending: list[_Reading] = []
@@ -74,40 +93,69 @@ class Replicas:
         self.checked: list[str] = []
 
     def before_step(self, optimizer: Any) -> None:
-        stepper = self._steppers.get(optimizer)
-        if stepper is None:
-            stepper = self._steppers[optimizer] = _Stepper(is_nested=replication.is_in_two_steps())
-            self.site = self.site or sites.site_of(sys._getframe())
-        self._recorder.models.note_step()
+        stepper = self._steppers.get(id(optimizer)) or self._meet(optimizer)
+        if stepper.is_nested:
+            return
         if self._pending:
             self.collect()
-        steps = stepper.steps
-        stepper.steps, self.steps = steps + 1, max(self.steps, steps + 1)
-        if (steps in _EARLY or not steps % _EVERY) and not stepper.is_nested:
-            self.serial += steps < 3 * _EVERY  # Even with no replicas, there is news of steps.
-            self._measure_optimizer(optimizer, stepper, steps, "step")
+        if stepper.steps:  # With a closure, the first step's last forward pass is yet to come.
+            for model in stepper.models:
+                model.note_step()
+        if stepper.tick():
+            self.serial += stepper.steps < 3 * _EVERY  # Even with no replicas, its steps are news.
+            self._find_models(stepper)
+            self._measure_optimizer(stepper, check="")
+        stepper.steps += 1
+        self.steps = max(self.steps, stepper.steps)
 
-    def measure_now(self, occasion: str) -> None:
-        """Measure all of them, and wait for the figures."""
+    def _meet(self, optimizer: Any) -> _Stepper:
+        address, steppers = id(optimizer), self._steppers  # An optimizer need not have a hash.
+        held = weakref.ref(optimizer, lambda _: steppers.pop(address, None))
+        stepper = steppers[address] = _Stepper(held, replication.is_in_two_steps())
+        self.site = self.site or sites.site_of(sys._getframe())
+        return stepper
+
+    def _find_models(self, stepper: _Stepper) -> None:
+        stepper.models = self._recorder.models.holding(stepper.parameters())
+        stepper.forwards = sum(model.forwards for model in stepper.models)
+        for model in stepper.models:
+            model.is_stepped = True
+
+    def measure_now(self, check: str) -> None:
+        """Measure all of them, and wait for the figures. ``check`` names the moment."""
         keys = []
-        for optimizer, stepper in list(self._steppers.items()):
+        for stepper in list(self._steppers.values()):
             if not stepper.is_nested:
-                keys += self._measure_optimizer(optimizer, stepper, stepper.steps, occasion)
+                keys += self._measure_optimizer(stepper, check)
         models = self._recorder.models
-        keys += self._measure(models.replicas(models.unstepped()), f"ddp/{occasion}", self.steps)
+        keys += self._measure(
+            models.replicas(models.unstepped()), "ddp", self.steps, lambda _: check
+        )
         self.collect(waits=True)
         self.checked = keys
 
-    def _measure_optimizer(
-        self, optimizer: Any, stepper: _Stepper, steps: int, occasion: str
-    ) -> list[str]:
-        parameters = [one for group in optimizer.param_groups for one in group["params"]]
-        found = self._recorder.models.replicas(parameters)
+    def _measure_optimizer(self, stepper: _Stepper, check: str) -> list[str]:
+        found = self._recorder.models.replicas(stepper.parameters())
         if found and stepper.number is None:
             stepper.number = self._numbered = self._numbered + 1
-        return self._measure(found, f"{stepper.number}/{occasion}/{steps}", steps)
+        return self._measure(
+            found, stepper.number, stepper.steps, lambda one: check or self._moment(stepper, one)
+        )
 
-    def _measure(self, found: Iterable[Replica], occasion: str, steps: int) -> list[str]:
+    def _moment(self, stepper: _Stepper, replica: Replica) -> object:
+        """Return what is equal on two ranks only if both have come equally far."""
+        tracks, device = self._recorder.tracks, replica.local.device
+        found = [tracks.log_for(id(group), device) for group in replica.groups] if tracks else []
+        counts = [log.counter() - log.skew for log in found if log and log.is_counted]
+        return stepper.clock, replica.forwards, counts or stepper.steps
+
+    def _measure(
+        self,
+        found: Iterable[Replica],
+        owner: object,
+        steps: int,
+        moment: Callable[[Replica], object],
+    ) -> list[str]:
         by_place: dict[object, list[Replica]] = {}
         for replica in found:
             by_place.setdefault((replica.ranks, replica.local.device), []).append(replica)
@@ -116,10 +164,8 @@ class Replicas:
             alike, device = alike[:_MOST_PARAMETERS], alike[0].local.device
             if devices.is_capturing(device.type):
                 continue
-            # Two ranks' figures are compared only if both have come equally far on the wire.
-            layout = [(one.name, *one.local.shape) for one in alike]
-            facts = alike[0].ranks, layout, occasion, self._position(alike[0], device)
-            key = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+            layout = sorted((one.name, *one.local.shape) for one in alike)
+            key = f"{_digest((alike[0].ranks, layout, owner))}/{_digest(moment(alike[0]))}"
             causes = {i: _CHANGED for i, one in enumerate(alike) if one.has_changed}
             if steps and alike[0].forwards == 0:
                 causes[-1] = _BYPASSED
@@ -131,11 +177,6 @@ class Replicas:
         self.collect()
         return keys
 
-    def _position(self, replica: Replica, device: torch.device) -> tuple[object, ...]:
-        tracks = self._recorder.tracks
-        logs = [tracks.log_for(id(group), device) for group in replica.groups] if tracks else []
-        return replica.forwards, *(log.counter() - log.skew for log in logs if log)
-
     def collect(self, waits: bool = False) -> None:
         """Take the figures that have arrived. Only the job's own threads may ask a device."""
         for reading in list(self._pending):
@@ -146,7 +187,7 @@ class Replicas:
                 self._pending.remove(reading)
             figures = [one if math.isfinite(one) else _NOT_FINITE for one in values.tolist()]
             reading.measure, reading.copy = replace(reading.measure, figures=figures), None
-            reading.digest = hashlib.sha256(repr(figures).encode()).hexdigest()[:8]
+            reading.digest = _digest(sorted(reading.measure.rows()))
             with self._lock:
                 self._readings.append(reading)
                 self.serial += 1
@@ -170,6 +211,10 @@ class Replicas:
             found = [one.parameters for one in self._readings if one.key == key]
         parameter = found[0][index]() if found and index < len(found[0]) else None
         return "" if parameter is None else replication.name_of(parameter, self._recorder.models)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
 
 
 def _figures(tensors: list[Tensor]) -> Tensor:

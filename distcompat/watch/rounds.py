@@ -5,6 +5,7 @@ opened it gathers the answers, judges them, and publishes what it has found. No 
 store, and no rank has a lasting role, so the exchange survives the loss of any rank but the host.
 """
 
+import math
 import threading
 import time
 import uuid
@@ -75,7 +76,8 @@ class Rounds:
 
     def __init__(self, member: Member, address: Address) -> None:
         self._member, self._rank, self._size = member, member.rank, member.size
-        self._address = address
+        # Not the address itself. A FileStore removes its file only with its last reference.
+        self._is_on_rank_0, self._only_grows = address.is_on_rank_0, address.only_grows
         self._is_host = address.is_on_rank_0 and self._rank == 0
         self._process = processes.own_process()
         self.period = period_for(self._size)
@@ -111,9 +113,9 @@ class Rounds:
         """Return early if the rank has something to ask."""
         end = time.monotonic() + seconds
         while (left := end - time.monotonic()) > 0 and not (self._is_leaving or self._check):
-            if self._beats:
+            to_beat = -time.monotonic() % BEAT if self._beats else math.inf
+            if not self._wake.wait(min(left, to_beat)) and to_beat <= left:
                 self._board.post_time()
-            self._wake.wait(min(left, BEAT) if self._beats else left)
             self._wake.clear()
 
     def run(self, board: Board) -> None:
@@ -141,7 +143,7 @@ class Rounds:
 
     def _is_host_dead(self) -> bool:
         """A process that dies keeps its sockets open for a moment, and answers nothing."""
-        host = self.others.get(0) if self._address.is_on_rank_0 else None
+        host = self.others.get(0) if self._is_on_rank_0 else None
         return host is not None and self._is_dead(host)
 
     def _is_dead(self, other: Snapshot) -> bool:
@@ -155,7 +157,8 @@ class Rounds:
     def _take_turn(self) -> bool:
         """Read the notice, and answer it. Return whether a round is open."""
         self._turns += 1
-        if not self._shares_rank_0s_clock and (self._turns <= 16 or not self._turns % 16):
+        if self._reads_clock():
+            time.sleep(self._estimate.until_next_reading())
             notice, posts = self._board.posts(["clock"])
             self._estimate.read(posts["clock"])
         else:
@@ -174,6 +177,11 @@ class Rounds:
             self._meet_others()
         return is_open
 
+    def _reads_clock(self) -> bool:
+        if self._shares_rank_0s_clock or self._only_grows or self._check or not self._member.token:
+            return False
+        return self._estimate.readings < 16 or not self._turns % 16
+
     def _meet_others(self) -> None:
         """Read the posts that may be needed once the store or their rank no longer answers."""
         near = {0, (self._rank - 1) % self._size, (self._rank + 1) % self._size} - {self._rank}
@@ -190,7 +198,7 @@ class Rounds:
 
     def _needs_beats(self, other: Snapshot) -> bool:
         is_elsewhere = other.process.machine != self._process.machine or not other.process.machine
-        return self._rank == 0 and is_elsewhere and not self._address.only_grows
+        return self._rank == 0 and is_elsewhere and not self._only_grows
 
     def _see(self, notice: Notice) -> Notice:
         earlier, self._notice = self._notice, notice
@@ -261,7 +269,7 @@ class Rounds:
     def _census(self, gathering: Gathering, own: Snapshot) -> Census:
         census = gathering.census(self._size, self._rank, own)
         # As it starts the store, rank 0 waits for all the others, and has no watch until then.
-        is_starting = self._address.is_on_rank_0 and not own.token
+        is_starting = self._is_on_rank_0 and not own.token
         if is_starting and len(census.silent) > 1 and not census.silent.get(0, Silence()).last:
             census.silent = {rank: one for rank, one in census.silent.items() if rank}
         self._member.results.hosts |= census.hosts
@@ -314,7 +322,7 @@ class Rounds:
                     ):
                         self._give_verdict(check, gathering)
                 if check.verdict:
-                    if self._address.is_on_rank_0 and self._rank and 0 in check.members:
+                    if self._is_on_rank_0 and self._rank and 0 in check.members:
                         self._board.count_readers(1)
                     break
                 shortest = len(check.members) / 2000

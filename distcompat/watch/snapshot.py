@@ -52,7 +52,7 @@ class Origin:
     context: str = ""
     """The same with the function's name, and for the calling statement too."""
     path: str = ""
-    """For each frame from the outermost: its file, function, basic block and offset."""
+    """For each frame from the outermost: its function, basic block and offset."""
 
 
 @dataclass(frozen=True)
@@ -207,6 +207,10 @@ class Measure:
     """`FIGURES` for each parameter."""
     causes: dict[int, str]
     """Why one may have drifted, by its index. The cause at -1 is for all."""
+
+    def rows(self) -> list[tuple[float, ...]]:
+        """Return each parameter's figures."""
+        return list(zip(*[iter(self.figures)] * FIGURES, strict=False))
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ def _standing(innermost: Frame) -> Standing:
             return Standing()
         return Standing(Place.CALL if is_in_c10d else Place.WAIT)
     # An op's own frames, such as those of torch.ops, do not name it. Its caller's line does.
-    names = {name for frame in frames[:4] for name in _names(frame)}
+    names = {name for frame in frames[:6] for name in _names(frame)}
     place = Place.OTHER
     if _names(innermost) & _BACKWARD:
         place = Place.BACKWARD

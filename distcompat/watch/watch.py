@@ -40,6 +40,7 @@ _FOR_A_NAME = 1.0
 _FROZEN_AFTER = 3.0
 _MOST_FINDINGS = 100
 _AWAY = (FindingId.LATE_RANK, FindingId.SILENT_RANK)
+_EXPLAIN_A_FAILURE = (*_AWAY, FindingId.CALLS_DIFFER, FindingId.ENDED_RANK, FindingId.DEADLOCK)
 _MISMATCHES = (FindingId.CALLS_DIFFER, FindingId.REPLICAS_DIFFER)
 
 
@@ -60,6 +61,7 @@ class Watch:
         self._threads: list[threading.Thread] = []
         self._stopped = threading.Event()
         self._reported: dict[str, Finding] = {}
+        self._found_alone: set[str] = set()
         self._raised: set[str] = set()
         self._awaited: list[Finding] = []
         self._checks: dict[str, int] = {}
@@ -177,10 +179,12 @@ class Watch:
         return judge(census, self._reported) + ([slow] if slow and is_news else [])
 
     def keys_to_raise(self, census: Census, found: list[Finding]) -> list[str]:
-        """Each finding is raised once. Replicas that still differ are raised again."""
+        """Calls that have differed are raised once, and replicas for as long as they differ."""
         findings = self._unraised(found)
-        if different_replicas(replace(census, parameter_name=lambda *_: ""), only_checked=True):
-            findings += [one for one in self._reported.values() if _is_of_replicas(one)]
+        if any(snapshot.checked_replicas for snapshot in census.snapshots.values()):
+            findings = [one for one in findings if not _is_of_replicas(one)]
+            if different_replicas(replace(census, parameter_name=lambda *_: ""), only_checked=True):
+                findings += filter(_is_of_replicas, [*self._reported.values(), *found])
         return [finding.key for finding in findings]
 
     def _unraised(self, found: list[Finding]) -> list[Finding]:
@@ -246,11 +250,15 @@ class Watch:
             reason = "the store does not answer"
         if not reason or self._fatal_at:
             return False
+        in_rounds = (one for key, one in self._reported.items() if key not in self._found_alone)
+        if self.observer.has_failed and any(one.id in _EXPLAIN_A_FAILURE for one in in_rounds):
+            return True
         host = rounds.others.get(0) if rounds and self._is_store_on_rank_0 else None
         census = alone.census_of(self.rank, self.size, self.snapshot(), host)
         census.stall = self._settings.stall
         for finding, is_own in alone.findings(census, self.rank, reason, self._reported):
             self.learn(finding, is_own)
+            self._found_alone.add(finding.key)
         return True
 
     # The rank's own threads.
