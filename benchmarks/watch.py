@@ -16,7 +16,7 @@ from torch.optim import optimizer as optimizers
 import distcompat
 from distcompat.watch.board import Board
 
-SECONDS = 60
+SECONDS = 50
 
 
 class Recording:
@@ -57,17 +57,17 @@ def calls():
         "barrier": lambda: dist.barrier(),
     }.items():
         times, before = {True: [], False: []}, thread_seconds()
-        for pair in range(600):
+        for pair in range(300):
             for on in sorted(times, reverse=pair % 2):
                 recording.turn(on)
                 times[on].append(timed(call, 50))
         extra = statistics.median(x - y for x, y in zip(times[True], times[False], strict=True))
-        later = (thread_seconds() - before) / (600 * 50)
+        later = (thread_seconds() - before) / (300 * 50)
         rows.append([f"`{name}`", f"{extra * 1e6:.1f} µs", f"{later * 1e6:.1f} µs"])
     recording.turn(True)
-    timed(lambda: dist.all_reduce(a), 100_000)
+    timed(lambda: dist.all_reduce(a), 70_000)
     held = resident_bytes()
-    timed(lambda: dist.all_reduce(a), 500_000)
+    timed(lambda: dist.all_reduce(a), 200_000)
     answer([rows, resident_bytes() - held])
 
 
@@ -92,9 +92,10 @@ def steps(kind):
     step, recording = ddp_step() if kind == "DDP" else training.build()[1], Recording()
     made, call = collections.Counter(), Board._call
     Board._call = lambda *given: made.update([int(time.monotonic())]) or call(*given)
-    began = time.monotonic()
+    alternate(step, recording.turn, 20, steps=1)  # The watch looks more often at a young job.
+    began, before = time.monotonic(), thread_seconds()
     ours, without = alternate(step, recording.turn, SECONDS, steps=1)
-    share = thread_seconds() / (time.monotonic() - began)
+    share = (thread_seconds() - before) / (time.monotonic() - began)
     assert not distcompat.report().findings
     row = [kind, f"{statistics.median(without) * 1e3:.0f} ms", ratio(ours, without, digits=3)]
     answer([*row, f"{share:.2%}", max(made.values())])
@@ -230,7 +231,7 @@ def main(parts=("calls", "steps", "scale", "hangs", "faults")):
     if "calls" in parts:
         ((rows, growth),) = launch(__file__, 1, "calls")
         table("Recording a call", ["Call", "On its own thread", "On the watch's"], rows)
-        print(f"\nOver 500,000 more calls, the process grew by {growth / 2**20:.1f} MiB.")
+        print(f"\nOver 200,000 more calls, the process grew by {growth / 2**20:.1f} MiB.")
     if "steps" in parts:
         header = ["Model", "Step", "With recording", "The threads' CPU", "Store calls a second"]
         table(

@@ -4,6 +4,7 @@ A store outlives a group, and the same keys serve every init on it. So nothing i
 there: a post names the round that it answers, and a snapshot names its init.
 """
 
+import functools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -102,10 +103,7 @@ class Board:
 
     def _as_notice(self, data: bytes) -> Notice:
         self._notice = data
-        try:
-            return wire.decode(Notice, data)
-        except wire.UnreadableError:
-            return Notice()
+        return _notice_in(data)
 
     def replace_notice(self, notice: Notice) -> bool:
         """Return False if another rank has changed it since this one last read it."""
@@ -132,6 +130,14 @@ class Board:
 
     def publish(self, findings: list[Published]) -> None:
         self._call("set", self._key("findings"), wire.encode(findings[-_MOST_FINDINGS:]))
+
+
+@functools.lru_cache(maxsize=1)
+def _notice_in(data: bytes) -> Notice:
+    try:
+        return wire.decode(Notice, data)
+    except wire.UnreadableError:
+        return Notice()
 
 
 def answers(post: bytes, *rounds: str) -> bool:

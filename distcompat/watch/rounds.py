@@ -19,11 +19,11 @@ from distcompat.watch.census import Census
 from distcompat.watch.clock import BEAT, ClockEstimate
 from distcompat.watch.findings import Finding, Results
 from distcompat.watch.gathering import Gathering
+from distcompat.watch.schedule import tick_for
 from distcompat.watch.snapshot import Clock, Silence, Snapshot
 
 _CALLS_A_SECOND = 185
 """Besides rank 0's postings of its time."""
-_SHORTEST_PERIOD = 0.2
 _GRACE = 3.0
 """Seconds by which an answer may be overdue."""
 _LONGEST_GOODBYE = 15.0
@@ -31,12 +31,12 @@ _FEW = 64
 _MOST_VERDICTS = 64
 
 
-def period_for(size: int) -> float:
+def period_for(size: int, age: float = 0.0) -> float:
     """Return the seconds between a rank's looks at the store.
 
     In a period, each rank makes at most two calls, and a round's leader a few for each 1,024 ranks.
     """
-    return max(_SHORTEST_PERIOD, (2.1 * size + 24) / _CALLS_A_SECOND)
+    return max(2 * tick_for(age), (2.1 * size + 24) / _CALLS_A_SECOND)
 
 
 @dataclass
@@ -80,7 +80,7 @@ class Rounds:
         self._is_on_rank_0, self._only_grows = address.is_on_rank_0, address.only_grows
         self._is_host = address.is_on_rank_0 and self._rank == 0
         self._process = processes.own_process()
-        self.period = period_for(self._size)
+        self._began = time.monotonic()
         self.others: dict[int, Snapshot] = {}
         """The last that is known of rank 0, and of this rank's neighbours."""
         self._notice, self._noticed = Notice(), time.monotonic()
@@ -90,6 +90,11 @@ class Rounds:
         self._wake, self._is_leaving = threading.Event(), False
         self._says_goodbye = True
         self._check: Check | None = None
+
+    @property
+    def period(self) -> float:
+        """The seconds between two turns. It is about the same on every rank."""
+        return period_for(self._size, time.monotonic() - self._began)
 
     def leave(self, says_goodbye: bool = True) -> None:
         """Have `run` return. Any thread may call this, and `ask`."""

@@ -10,6 +10,14 @@ _ALLOWANCE, _SHARE = 0.05, 0.002
 """Routine rounds may take this many seconds of a rank's CPU, and this share of the job's time."""
 
 
+def tick_for(age: float) -> float:
+    """Return the seconds between two looks at a rank, in a job of this age.
+
+    Each costs some 0.2 ms with cold caches, which only a young job's faults are worth that often.
+    """
+    return min(max(age / 50, 0.1), 0.4)
+
+
 class Schedule:
     def __init__(self, observer: Observer, stall: float) -> None:
         self._observer = observer

@@ -28,8 +28,8 @@ from distcompat.watch.judge import judge
 from distcompat.watch.observer import Observer
 from distcompat.watch.pace import pace
 from distcompat.watch.recorder import Recorder
-from distcompat.watch.rounds import Check, Rounds, period_for
-from distcompat.watch.schedule import Schedule
+from distcompat.watch.rounds import Check, Rounds
+from distcompat.watch.schedule import Schedule, tick_for
 from distcompat.watch.snapshot import Snapshot
 from distcompat.watch.tracks import GroupTracks
 
@@ -208,13 +208,13 @@ class Watch:
                     logger.error("distcompat: ending the job, as DISTCOMPAT_WATCH=abort asks.")
                 # The others must have read of it before the store goes, and rank 0 must have
                 # written its report before the launcher ends it.
-                self._fatal_at = time.monotonic() + period_for(self.size) + 1
+                self._fatal_at = time.monotonic() + (self._rounds.period if self._rounds else 0) + 1
 
     # The thread that looks.
 
     def _keep_looking(self) -> None:
-        judged = 0.0
-        while not self._stopped.wait(_TICK):
+        began, judged = time.monotonic(), 0.0
+        while not self._stopped.wait(tick_for(time.monotonic() - began)):
             if self._recorder.failure:
                 raise self._recorder.failure
             if self.token and not self.observer.ended and process_groups.default_group() is None:
