@@ -115,6 +115,7 @@ def at_scale(size):
     from distcompat.watch.rounds import Rounds
     from distcompat.watch.schedule import Schedule
 
+    sys.setswitchinterval(0.2)  # Or the threads that wait for the GIL would take the CPU.
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
     address, found, made, judging = stores.address_of(server, size), {}, collections.Counter(), []
@@ -130,15 +131,15 @@ def at_scale(size):
 
         @property
         def progress(self):
-            """50 calls a second, until the hang."""
-            return int(50 * ((job.since if job.fault == "hang" else time.monotonic()) - began))
+            """Ten calls a second, until the hang."""
+            return int(10 * ((job.since if job.fault == "hang" else time.monotonic()) - began))
 
         @property
         def waited(self):
             return time.monotonic() - job.since if job.fault == "hang" else 0.0
 
         def snapshot(self, is_answer=False):
-            count, odd = self.progress, int(50 * (job.since - began))
+            count, odd = self.progress, int(10 * (job.since - began))
             if job.fault == "op" and self._made <= odd < count and self.rank == size // 3:
                 self._own.call(times=odd - self._made).call("max")
                 self._made = odd + 1

@@ -134,6 +134,7 @@ def all_receive_first(rank, stack):
     value.sum().item()
 
 
+@slow
 def test_a_ring_of_recvs_is_named_without_its_bystander():
     found = hang(all_receive_first, 4, "deadlock")
     assert "ranks 0-2 wait for each other." in found
@@ -294,6 +295,7 @@ def a_backend_that_hangs(rank, stack):
     dist.all_reduce(torch.ones(4))
 
 
+@slow
 def test_a_call_that_all_have_made_is_the_backends_fault():
     found = hang(a_backend_that_hangs, 2, "backend-stuck")
     line = line_of(a_backend_that_hangs, "all_reduce")

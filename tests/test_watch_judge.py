@@ -22,6 +22,7 @@ def found(ranks, **keywords):
     return [(f.id, f.ranks, f.is_proved) for f in judge(census(ranks, **keywords))]
 
 
+@pytest.mark.slow
 def test_one_rank_of_1024_is_named_in_four_lines():
     ranks = job(1024)
     for one in ranks:

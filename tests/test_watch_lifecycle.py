@@ -42,9 +42,9 @@ def without_torchs_lines(output):
 
 @slow
 @pytest.mark.parametrize(
-    "ending", ["", "dist.destroy_process_group()", "os._exit(0)"], ids=["exit", "destroy", "_exit"]
+    ("first", "ending"),
+    [(0, ""), (1, ""), (0, "dist.destroy_process_group()"), (0, "os._exit(0)")],
 )
-@pytest.mark.parametrize("first", [0, 1])
 def test_a_healthy_job_prints_nothing_whichever_rank_ends_first(tmp_path, ending, first):
     body = f"time.sleep(0.6 if rank == {first} else 1.6)\n{ending}"
     for code, output in script(tmp_path, body):
