@@ -192,13 +192,13 @@ def at_scale(size):
 
 
 def time_to_name(case):
-    """On gloo, with the default settings."""
+    """On gloo. The tests' groups time out after 60 s, so the stall is shorter than that."""
     import test_watch_hangs as hangs
     import watched
 
     finding_id, function, size, *args = case
     began = time.monotonic()
-    env = {"DISTCOMPAT_PROBE": "0"}
+    env = {"DISTCOMPAT_PROBE": "0", "DISTCOMPAT_STALL": "20"}
     watched.run(
         getattr(hangs, function), size, "gloo", *args, until=finding_id, env=env, deadline=200
     )

@@ -61,7 +61,7 @@ def the_same_bytes_in_other_forms(rank):
         dist.all_reduce(torch.ones(2), async_op=True).wait()
     else:
         dist.all_gather_into_tensor(torch.empty(SIZE * 2), torch.ones(2))
-        funcol.all_reduce(torch.ones(2), "sum", dist.group.WORLD).tolist()
+        funcol.all_reduce(torch.ones(2), "sum", dist.group.WORLD).sum()
     dist.all_gather_object([None] * SIZE, "x" * (10**rank))
     dist.all_reduce(torch.eye(3)[rank].to_sparse())
 
