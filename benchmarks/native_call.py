@@ -69,7 +69,7 @@ def main():
         ("The same on the test accelerator", "methods", "sim"),
         ("Functional collectives on gloo", "functional"),
     ):
-        (rows,) = launch(__file__, 1, *arguments)
+        (rows,) = launch(__file__, 1, *arguments, env={"DISTCOMPAT_WATCH": "0"})
         table(title, ["Call", "Stock", "With distcompat", "Extra"], rows)
 
 

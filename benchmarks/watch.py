@@ -45,6 +45,24 @@ def resident_bytes():
         return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+def recording_alone(tensor):
+    """The least of 40 loops, called through two frames that pass for torch's."""
+    from distcompat.api import install
+    from distcompat.c10d import outline
+    from distcompat.plan.cells import Collective
+
+    torchs, given = {"__name__": "torch"}, (dist.group.WORLD, [tensor], dist.AllreduceOptions())
+    source = "inner = lambda call, given: call(*given)\nouter = lambda *both: inner(*both)"
+    exec(compile(source, "torch.py", "exec"), torchs)
+    read = outline.method_reader(Collective.ALL_REDUCE, "allreduce")
+    calls = [install.current().registry.recorder.recorded(lambda *_: None, read), lambda *_: None]
+    recorded, bare = (
+        min(timed(lambda call=call: torchs["outer"](call, given), 2000) for _ in range(40))
+        for call in calls
+    )
+    return recorded - bare
+
+
 def calls():
     distcompat.install()
     join()
@@ -64,6 +82,7 @@ def calls():
         extra = statistics.median(x - y for x, y in zip(times[True], times[False], strict=True))
         later = (thread_seconds() - before) / (300 * 50)
         rows.append([f"`{name}`", f"{extra * 1e6:.1f} µs", f"{later * 1e6:.1f} µs"])
+    rows.append(["With no backend", f"{recording_alone(a) * 1e6:.1f} µs", ""])
     recording.turn(True)
     timed(lambda: dist.all_reduce(a), 70_000)
     held = resident_bytes()
@@ -155,8 +174,8 @@ def at_scale(size):
                 self._schedule.note_answer()
             return snapshot
 
-        def wants_round(self, idle):
-            return self._schedule.wants_round(idle)
+        def wants_round(self):
+            return self._schedule.wants_round()
 
         def judge(self, census):
             start = time.thread_time()

@@ -61,8 +61,7 @@ class Member(Protocol):
 
     def snapshot(self, is_answer: bool = False) -> Snapshot: ...
 
-    def wants_round(self, idle: float) -> bool:
-        """``idle``: the seconds since it last saw one."""
+    def wants_round(self) -> bool: ...
 
     def judge(self, census: Census) -> list[Finding]: ...
 
@@ -140,7 +139,7 @@ class Rounds:
             began = time.monotonic()
             if check := self._check:
                 self._settle(check)
-            elif not self._take_turn() and self._member.wants_round(began - self._noticed):
+            elif not self._take_turn() and self._member.wants_round():
                 self._lead(self.period + _GRACE)
             self._pause(self.period - (time.monotonic() - began))
         if self._says_goodbye:

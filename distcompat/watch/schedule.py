@@ -22,17 +22,19 @@ class Schedule:
     def __init__(self, observer: Observer, stall: float) -> None:
         self._observer = observer
         self._marks = (SOON, stall)
-        self._began = time.monotonic()
+        self._began = self._answered = time.monotonic()
         self._told: tuple[object, float, bool] = (None, 0.0, False)
         """This rank's progress, wait and failure as of its last answer."""
         self.only_grows = False
         """Each round makes the store's file longer, so they must grow rare."""
 
     def note_answer(self) -> None:
+        self._answered = time.monotonic()
         self._told = self._observer.progress, self._observer.waited, self._observer.has_failed
 
-    def wants_round(self, idle: float) -> bool:
-        """Call this on the thread that answers. ``idle``: the seconds since the last round."""
+    def wants_round(self) -> bool:
+        """Call this on the thread that answers."""
+        idle = time.monotonic() - self._answered
         observer, (progress, waited, has_failed) = self._observer, self._told
         is_new = observer.progress != progress
         if observer.has_failed and (is_new or not has_failed):

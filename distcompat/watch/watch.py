@@ -165,8 +165,8 @@ class Watch:
         states = {rank: processes.state_of(one.process, own.process) for rank, one in near.items()}
         return replace(own, neighbours=states, clock=rounds.clock())
 
-    def wants_round(self, idle: float) -> bool:
-        return self._schedule.wants_round(idle)
+    def wants_round(self) -> bool:
+        return self._schedule.wants_round()
 
     def judge(self, census: Census) -> list[Finding]:
         if not self.is_on or self._fatal_at or len(self._reported) >= _MOST_FINDINGS:
