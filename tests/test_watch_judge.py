@@ -98,6 +98,12 @@ def test_waits_that_never_overlapped_are_no_cycle():
     assert found(ranks, delays={1: 10}) == []
 
 
+def test_a_long_round_shows_that_its_first_answers_have_lasted():
+    first, second = (one.recv(1 - one.rank) for one in job(2))
+    ranks = [first.waits(2), second.waits(12)]
+    assert found(ranks) == [] and found(ranks, delays={1: 10}) == [("deadlock", [0, 1], True)]
+
+
 def test_a_recv_from_any_rank_is_no_deadlock_while_one_could_still_send():
     first, second, third = job(3)
     assert found([first.recv(ANY_PEER).waits(7), second.recv(0).waits(7), third]) == []

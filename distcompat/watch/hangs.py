@@ -230,8 +230,10 @@ class Hang:
 
     def cycle(self) -> Finding | None:
         census = self._census
+        # In a large job's long round, the last answers show that the first ones' waits have lasted.
+        soon = 1.0 if max(census.delays.values(), default=0) > SOON else SOON
+        knot = {rank for rank in self._waiting if self._is_settled(rank, soon)}
         # Keep only the ranks from which every wait leads to a rank that is waiting too.
-        knot = {rank for rank in self._waiting if self._is_settled(rank, SOON)}
         while loose := _waiting_outside(knot, self._waiting):
             knot -= loose
         if not knot:
