@@ -39,10 +39,7 @@ STACKS = {
 }
 
 # With BRIEF=1, after make test: what fits into CI's time. These are words for pytest's -k.
-EVERYWHERE = (
-    "test_debug_tools.py or test_probe.py or test_layers.py or test_callbacks.py"
-    " or test_random_calls"
-)
+EVERYWHERE = "test_probe.py or test_layers.py or test_callbacks.py or test_random_calls"
 WATCH = "correct_programs_raise_no_alarm or test_watch_disagree.py"
 BRIEF = {
     "2.1": "test_collectives.py or test_paths.py or test_verify.py or xla or real_mpiexec"
@@ -53,7 +50,8 @@ BRIEF = {
     "2.10": "test_torchtitan.py or test_fsdp2.py",
     "2.13": "test_torchtitan.py or test_packages.py or torchft or as_a_new_user",
     "2.16": "test_torchtitan.py or test_fsdp2.py or test_collectives.py or test_paths.py"
-    f" or test_verify.py or test_properties.py or test_outsiders.py or test_changes.py or {WATCH}",
+    f" or test_verify.py or test_properties.py or test_outsiders.py or test_changes.py or {WATCH}"
+    " or test_debug_tools.py",
 }
 
 
