@@ -43,7 +43,7 @@ EVERYWHERE = "test_probe.py or test_layers.py or test_callbacks.py or test_rando
 WATCH = "correct_programs_raise_no_alarm or test_watch_disagree.py"
 BRIEF = {
     "2.1": "test_collectives.py or test_paths.py or test_verify.py or xla or real_mpiexec"
-    f" or variable_alone or {WATCH}",
+    f" or variable_alone or busy_thread or {WATCH}",
     "2.6": f"test_collectives.py or test_paths.py or test_verify.py or {WATCH}",
     "2.8": "test_frameworks.py or test_fsdp2.py or test_packages.py",
     "2.9": "xla or test_launchers.py or under_mpiexec",

@@ -3,6 +3,7 @@
 import functools
 import pickle
 import re
+import time
 from datetime import timedelta
 
 import on_nccl
@@ -89,9 +90,15 @@ def recorded_on_nccl(rank):
     torch.cuda.synchronize()
     bindings = torch._C._distributed_c10d
     if TORCH >= (2, 16):
-        trace = trace_of(rank, functools.partial(bindings._dump_fr_trace, backend="nccl2"))
+        dump = functools.partial(bindings._dump_fr_trace, backend="nccl2")
     else:
-        trace = trace_of(rank, bindings._dump_nccl_trace)
+        dump = bindings._dump_nccl_trace
+    # torch's watchdog marks a call as completed a little later.
+    for _ in range(100):
+        trace = trace_of(rank, dump)
+        if trace["entries"][-1]["state"] == "completed":
+            break
+        time.sleep(0.05)
     return trace, distcompat.report().warnings
 
 

@@ -341,7 +341,7 @@ def test_a_job_of_one_call_is_judged_before_its_group_is_destroyed():
 
 
 def drift_on_a_gpu(rank):
-    on_nccl.start(rank, device_set="device_id")
+    on_nccl.start(rank)
     model = DistributedDataParallel(network().cuda())
     optimizer, inputs = (
         torch.optim.SGD(model.parameters(), lr=0.1),

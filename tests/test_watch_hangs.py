@@ -38,7 +38,7 @@ def start(rank, stack):
         transport.hangs_on_a_mismatch = True
         on_device.start(rank, "rccl healthy")
         return torch.device("sim", rank)
-    on_nccl.start(rank, device_set="device_id")
+    on_nccl.start(rank)
     return torch.device("cuda", rank)
 
 

@@ -302,3 +302,25 @@ while thread.is_alive():
 @slow
 def test_looking_at_a_running_thread_cannot_crash_it():
     subprocess.run([sys.executable, "-c", LOOKING_ALL_THE_TIME], check=True, timeout=200)
+
+
+READING_BESIDE_A_BUSY_THREAD = """
+import sys, threading, torch.distributed as dist
+from distcompat.c10d.stores import Connection
+from distcompat.watch.board import Board, Notice
+
+board = Board(Connection(dist.HashStore(), lambda: None), "test")
+board.lay_out(1)
+board.notice()
+board.replace_notice(Notice())
+thread = threading.Thread(target=lambda: [board.notice() for _ in range(20_000)])
+sys.setswitchinterval(1e-5)
+thread.start()
+while thread.is_alive():
+    [bytes(size) for size in range(2, 64)]
+"""
+
+
+@pytest.mark.skipif(ranks.TORCH >= (2, 6), reason="only old releases allocate without the GIL")
+def test_reading_the_store_beside_a_busy_thread_cannot_crash():
+    subprocess.run([sys.executable, "-c", READING_BESIDE_A_BUSY_THREAD], check=True, timeout=200)

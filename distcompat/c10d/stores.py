@@ -9,11 +9,14 @@ from typing import Any
 
 import torch
 
+from distcompat.environment.versions import release
+
 _bindings: Any = torch._C._distributed_c10d
 
 _TO_CONNECT = 10.0
 _NEVER = timedelta(days=365)
 _SPARE_DESCRIPTORS = 512
+_BEYOND_PYMALLOC = 512 if (release(torch.__version__) or (3,)) < (2, 6) else 0
 
 
 class StoreGoneError(Exception):
@@ -40,6 +43,15 @@ class Address:
     """Whether it ends with that rank. Under torchrun the launcher hosts it."""
     only_grows: bool = False
     """Each write makes a file longer."""
+
+
+def padded(value: bytes) -> bytes:
+    """Return a value that ``compare_set`` can safely give back while other threads run.
+
+    Old releases of torch make that ``bytes`` without the GIL. A short one would come from Python's
+    own allocator, which needs the GIL, and a long one comes from malloc. Readers strip the spaces.
+    """
+    return value.ljust(_BEYOND_PYMALLOC)
 
 
 def address_of(store: Any, size: int) -> Address:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from distcompat.c10d import process_groups
+from distcompat.c10d import process_groups, stores
 from distcompat.c10d.process_groups import Group
 from distcompat.errors import ProbeError, WrongResultError, summarize
 from distcompat.groups import exiting
@@ -133,7 +133,8 @@ class _Meetings:
         store = process_groups.prefixed(f"{key}/{held}", services.job.store_for(group))
         # Members that have made different numbers of calls could not settle them.
         calls, size = "/".join(str(v.calls) for v in state.verifiers.values()), group.size()
-        first = self._ask(lambda: bytes(store.compare_set("calls", "", calls)).decode())
+        own = stores.padded(calls.encode())
+        first = self._ask(lambda: bytes(store.compare_set("calls", "", own)).decode().strip())
         if first is None:
             return False
         seconds = None if deadline is None or first != calls else deadline - time.monotonic()

@@ -3,7 +3,9 @@
 import time
 from typing import Any
 
-_ALL, _NOT_ALL = "all", "not all"
+from distcompat.c10d.stores import padded
+
+_ALL, _NOT_ALL = padded(b"all"), padded(b"not all")
 
 
 def all_come(store: Any, size: int, seconds: float | None) -> bool:
@@ -19,4 +21,4 @@ def all_come(store: Any, size: int, seconds: float | None) -> bool:
         store.compare_set("decision", "", proposal)
         store.add("count", size)  # So that nobody waits any longer.
     # The first to write it decides: this sets a key only if it is absent.
-    return bytes(store.compare_set("decision", "", proposal)).decode() == _ALL
+    return bytes(store.compare_set("decision", "", proposal)).strip() == _ALL.strip()

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from datetime import timedelta
 from typing import Any
 
+from distcompat.c10d.stores import padded
 from distcompat.errors import MissingRanksError, ProbeError, name_ranks, summarize
 from distcompat.probe.consensus import AT_CHECK_IN, Decide, decided, decision_in, pack, unpack
 from distcompat.probe.interruptible import FrozenError, Interruptible
@@ -166,11 +167,11 @@ class StoreConsensus:
         deadline = self._waiting.deadline
         if not self.name:
             ticket = self._call("add", "distcompat/tickets", 1)
-            self.name = self._get(f"distcompat/tickets/{ticket}", deadline).decode()
+            self.name = self._get(f"distcompat/tickets/{ticket}", deadline).decode().strip()
         count, outcome = self._key(f"{self._rounds}/count"), self._key(f"{self._rounds}/outcome")
         if is_expected:
             key = self._key(f"{self._rounds}/{self._rank}")
-            self._call("set", key, pack([self._failure, message]))
+            self._call("set", key, padded(pack([self._failure, message])))
             self._call("add", count, 1)
         try:
             return unpack(self._get(outcome, deadline + (0.1 if is_expected else _GRACE)))
@@ -206,7 +207,7 @@ class StoreConsensus:
             outcome = decided(dict(zip([0, *keys], envelopes, strict=True)), decide)
         data = pack(outcome)
         if len(self._members) > 1:
-            self._call("set", self._key(f"{self._rounds}/outcome"), data)
+            self._call("set", self._key(f"{self._rounds}/outcome"), padded(data))
         return unpack(data)
 
     def _wait_for(self, keys: dict[int, str]) -> dict[str, list[int]]:
@@ -248,7 +249,7 @@ class StoreConsensus:
         if drawn > self._answered:
             keys = [f"distcompat/tickets/{n}" for n in range(self._answered + 1, drawn + 1)]
             for batch in _batches(keys):
-                self._call("multi_set", batch, [self.name] * len(batch))
+                self._call("multi_set", batch, [padded(self.name.encode()).decode()] * len(batch))
             self._answered = drawn
 
     def _remind(self, ranks: Sequence[int]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from distcompat.c10d.stores import Connection, StoreGoneError
+from distcompat.c10d.stores import Connection, StoreGoneError, padded
 from distcompat.errors import summarize
 from distcompat.watch import wire
 from distcompat.watch.findings import Finding, Share
@@ -21,7 +21,7 @@ T = TypeVar("T")
 HELLO, DONE = "hello", "done"
 """In place of a round's name: a post that nobody asked for, and a rank's last."""
 
-_ABSENT = b"?"
+_ABSENT = padded(b"?")
 _MOST_KEYS = 1024  # In one call. TCPStore's time for a call grows with the square of their number.
 _MOST_FINDINGS = 32
 
@@ -86,7 +86,7 @@ class Board:
     def lay_out(self, size: int) -> None:
         """Create every key, since reading several at once waits for those that are absent."""
         for batch in _batches([*range(size), "findings", "clock", "notice"]):
-            self._call("multi_set", list(map(self._key, batch)), ["[]"] * len(batch))
+            self._call("multi_set", list(map(self._key, batch)), [padded(b"[]")] * len(batch))
 
     def is_laid_out(self) -> bool:
         return self._read("notice") != _ABSENT
@@ -107,7 +107,7 @@ class Board:
 
     def replace_notice(self, notice: Notice) -> bool:
         """Return False if another rank has changed it since this one last read it."""
-        data = wire.encode(notice)
+        data = padded(wire.encode(notice))
         self._notice = bytes(self._call("compare_set", self._key("notice"), self._notice, data))
         return self._notice == data
 
@@ -129,7 +129,7 @@ class Board:
             return []
 
     def publish(self, findings: list[Published]) -> None:
-        self._call("set", self._key("findings"), wire.encode(findings[-_MOST_FINDINGS:]))
+        self._call("set", self._key("findings"), padded(wire.encode(findings[-_MOST_FINDINGS:])))
 
 
 @functools.lru_cache(maxsize=1)

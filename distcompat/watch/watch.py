@@ -128,7 +128,7 @@ class Watch:
         try:
             # Several jobs may share a store under prefixes, which a new connection does not have.
             drawn, key = uuid.uuid4().bytes.hex()[:16], f"distcompat/watch/{self.size}"
-            name = bytes(held.pop().compare_set(key, "", drawn))[:16].hex()
+            name = bytes(held.pop().compare_set(key, "", stores.padded(drawn.encode())))[:16].hex()
             is_named.set()
             with contextlib.closing(address.connect()) as connection:
                 self._board, self._connecting_since = Board(connection, name), 0.0
