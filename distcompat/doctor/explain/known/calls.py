@@ -18,6 +18,8 @@ ERRORS = (
             "Collectives differ in the following aspects",
             "is running collective: ... , but Rank",
             "Cannot apply desired operation due to shape mismatches",
+            "distcompat: calls-differ:",
+            "MismatchError: calls-differ:",
         ),
         meaning="A checker found that the ranks are not making the same call.",
         causes=(

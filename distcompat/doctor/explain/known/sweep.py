@@ -100,5 +100,6 @@ FINDINGS = (
         )
         for prefix, trouble in _TROUBLES.items()
         for place, (where, causes, command) in _PLACES.items()
+        if f"{prefix}-{place}" != "slow-rank"  # The watch has that id too.
     ),
 )

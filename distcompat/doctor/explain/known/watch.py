@@ -8,19 +8,6 @@ _RERUN = "DISTCOMPAT_WATCH=abort <the job's command>"
 
 ERRORS = (
     KnownError(
-        id="calls-differ",
-        signs=("distcompat: calls-differ:", "MismatchError: calls-differ:"),
-        meaning="A group's ranks made different calls at the same place in its order, so the job "
-        "hangs or its results are wrong. The lines below the message give each side's call.",
-        causes=(
-            "A branch on the rank, such as logging or saving on rank 0, holds a collective. Make "
-            "that call on every rank.",
-            "The ranks ran different numbers of batches. Even them out, or use DDP's join().",
-            "A tensor's size or dtype depends on the rank's data. Pad it, or cast it first.",
-        ),
-        next=_RERUN,
-    ),
-    KnownError(
         id="call-sites-differ",
         signs=("distcompat: call-sites-differ:",),
         meaning="The ranks made calls that match, but for different things, so the backend has "
@@ -47,11 +34,13 @@ ERRORS = (
     KnownError(
         id="slow-rank",
         signs=("distcompat: slow-rank:",),
-        meaning="One rank comes last to most calls, and adds over a fifth to the job's time.",
+        meaning="One rank holds the others up. In a job, it comes last to most calls. In the "
+        "doctor's sweep, a collective was slow only where it takes part.",
         causes=(
-            "Its data takes longer to load, or it does work that the others do not. Look at what "
-            "comes before the line in the message.",
-            "Its host is short of CPU cores, or its device is throttled. Try another host.",
+            "In a job: its data takes longer to load, or it does work that the others do not. Look "
+            "at what comes before the line in the message.",
+            "That rank's device, memory or adapter is at fault. Leave it out of the job.",
+            "It is bound to the wrong cores or adapter, or shares its device with another process.",
         ),
         next=commands.IN_THE_JOB,
     ),
