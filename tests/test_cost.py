@@ -126,7 +126,7 @@ def store_calls(size):
 
 @pytest.mark.stack_independent
 def test_a_ranks_store_calls_do_not_depend_on_the_size_of_the_job(monkeypatch):
-    monkeypatch.setattr(store_consensus, "_MOST_KEYS", 5)
+    monkeypatch.setattr("distcompat.c10d.stores._MOST_KEYS", 5)
     assert store_calls(2) == store_calls(24) == {8}
 
 

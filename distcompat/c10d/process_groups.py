@@ -211,7 +211,7 @@ def is_made_by_torch(group: Group) -> bool:
     count or by a hash of its ranks, where one made by hand has a name of its maker's choice.
     """
     name = str(_c10d._world.pg_names.get(group))
-    is_torchs = re.fullmatch(r"[0-9]+|[0-9a-f]{32,}", name) and group not in made_by_hand
+    is_torchs = is_named_by_torch(name) and group not in made_by_hand
     if not is_torchs or group not in _c10d._world.pg_group_ranks:
         return False
     world = default_group()

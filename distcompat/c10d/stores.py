@@ -16,6 +16,7 @@ _bindings: Any = torch._C._distributed_c10d
 _TO_CONNECT = 10.0
 _NEVER = timedelta(days=365)
 _SPARE_DESCRIPTORS = 512
+_MOST_KEYS = 1024  # In one call. TCPStore's time for a call grows with the square of their number.
 _BEYOND_PYMALLOC = 512 if (release(torch.__version__) or (3,)) < (2, 6) else 0
 
 
@@ -45,6 +46,16 @@ class Address:
     """Each write makes a file longer."""
 
 
+def is_the_launchers() -> bool:
+    """Whether the launcher hosts the job's store, as torchrun does, and not rank 0."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def batches(keys: list[Any]) -> list[list[Any]]:
+    """Return the keys in parts that each suit one ``multi_get`` or ``multi_set``."""
+    return [keys[start : start + _MOST_KEYS] for start in range(0, len(keys), _MOST_KEYS)]
+
+
 def padded(value: bytes) -> bytes:
     """Return a value that ``compare_set`` can safely give back while other threads run.
 
@@ -65,7 +76,7 @@ def address_of(store: Any, size: int) -> Address:
         kind = "no store" if inner is None else f"a store of type {type(inner).__name__}"
         raise StoreGoneError(f"this job has {kind}")
     host, port = inner.host, inner.port
-    is_on_rank_0 = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    is_on_rank_0 = not is_the_launchers()
     # Its host has the same limit, as a rule, and needs a descriptor for each rank's connections.
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
     if 0 < limit < (4 if is_on_rank_0 else 2) * size + min(_SPARE_DESCRIPTORS, limit // 2):

@@ -5,7 +5,6 @@ unless all have come. Every wait has a deadline, and only a wrong result is an e
 """
 
 import contextlib
-import os
 import sys
 import time
 import traceback
@@ -146,11 +145,7 @@ class _Meetings:
         """Where rank 0 hosts the store, it stays until the others have had their meetings."""
         state = services.registry.bound(world)
         key = _key_of(state) if state and state.verifiers else None
-        if (
-            key is None
-            or self._has_left
-            or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        ):
+        if key is None or self._has_left or stores.is_the_launchers():
             return
         self._has_left = True
         store, size = process_groups.prefixed(key, services.job.store_for(world)), world.size()

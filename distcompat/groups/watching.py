@@ -148,7 +148,9 @@ class Watching:
             if graph := devices.graph_class(device):
                 services.ledger.wrap(graph, "capture_begin", _REASON, capture_begin)
             if traits_of(backend).aborts_on_a_longer_message and last_words.dump_on_abort():
-                services.ledger.record("faulthandler", Patch("faulthandler", _REASON, _no_dump))
+                services.ledger.record(
+                    "faulthandler", Patch("faulthandler", _REASON, faulthandler.disable)
+                )
 
     def _before_step(self, optimizer: Any) -> None:
         watch = self._watch
@@ -244,7 +246,3 @@ def _current_error() -> BaseException | None:
         None if hasattr(sys, "ps1") or not exiting.is_exiting() else vars(sys).get("last_value")
     )
     return sys.exc_info()[1] or uncaught
-
-
-def _no_dump() -> None:
-    faulthandler.disable()

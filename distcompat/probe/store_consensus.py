@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from datetime import timedelta
 from typing import Any
 
-from distcompat.c10d.stores import padded
+from distcompat.c10d.stores import batches, padded
 from distcompat.errors import MissingRanksError, ProbeError, name_ranks, summarize
 from distcompat.probe.consensus import AT_CHECK_IN, Decide, decided, decision_in, pack, unpack
 from distcompat.probe.interruptible import FrozenError, Interruptible
@@ -19,7 +19,6 @@ logger = logging.getLogger("distcompat")
 _GRACE = 3.0
 _FOR_AN_ANSWER = 1.0
 _GAVE_UP = 1 << 32
-_MOST_KEYS = 1024  # In one call. TCPStore's time for a call grows with the square of their number.
 _MOST_POLLING = 256  # Members. More would load the store; they wait, and hold its connection.
 _LOOK_EVERY, _FIRST_REMINDER, _LONGEST_SILENCE = 2.0, 30.0, 300.0
 _STALLED = "Look at the log there. DISTCOMPAT_PROBE=0 turns the probe off."
@@ -201,8 +200,8 @@ class StoreConsensus:
         absent = sum(map(len, outcome.values()))
         self._listeners = len(self._members) - 1 - absent
         if not outcome:
-            batches = _batches(list(keys.values()))
-            packed = [data for batch in batches for data in self._call("multi_get", batch)]
+            parts = batches(list(keys.values()))
+            packed = [data for batch in parts for data in self._call("multi_get", batch)]
             envelopes = map(unpack, [pack([self._failure, message]), *packed])
             outcome = decided(dict(zip([0, *keys], envelopes, strict=True)), decide)
         data = pack(outcome)
@@ -248,7 +247,7 @@ class StoreConsensus:
         drawn = self._call("add", "distcompat/tickets", 0)
         if drawn > self._answered:
             keys = [f"distcompat/tickets/{n}" for n in range(self._answered + 1, drawn + 1)]
-            for batch in _batches(keys):
+            for batch in batches(keys):
                 self._call("multi_set", batch, [padded(self.name.encode()).decode()] * len(batch))
             self._answered = drawn
 
@@ -293,7 +292,3 @@ class StoreConsensus:
             f"up to {timeout:g} s{cause}. {advice}",
             missing,
         )
-
-
-def _batches(keys: list[str]) -> list[list[str]]:
-    return [keys[start : start + _MOST_KEYS] for start in range(0, len(keys), _MOST_KEYS)]

@@ -6,11 +6,11 @@ there: a post names the round that it answers, and a snapshot names its init.
 
 import functools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from distcompat.c10d.stores import Connection, StoreGoneError, padded
+from distcompat.c10d.stores import Connection, StoreGoneError, batches, padded
 from distcompat.errors import summarize
 from distcompat.watch import wire
 from distcompat.watch.findings import Finding, Share
@@ -22,7 +22,6 @@ HELLO, DONE = "hello", "done"
 """In place of a round's name: a post that nobody asked for, and a rank's last."""
 
 _ABSENT = padded(b"?")
-_MOST_KEYS = 1024  # In one call. TCPStore's time for a call grows with the square of their number.
 _MOST_FINDINGS = 32
 
 
@@ -85,7 +84,7 @@ class Board:
 
     def lay_out(self, size: int) -> None:
         """Create every key, since reading several at once waits for those that are absent."""
-        for batch in _batches([*range(size), "findings", "clock", "notice"]):
+        for batch in batches([*range(size), "findings", "clock", "notice"]):
             self._call("multi_set", list(map(self._key, batch)), [padded(b"[]")] * len(batch))
 
     def is_laid_out(self) -> bool:
@@ -118,7 +117,7 @@ class Board:
     def posts(self, ranks: Iterable[T]) -> tuple[Notice, dict[T, bytes]]:
         """Return the notice too, which costs no other call."""
         names: list[Any] = ["notice", *ranks]
-        keys = (list(map(self._key, batch)) for batch in _batches(names))
+        keys = (list(map(self._key, batch)) for batch in batches(names))
         notice, *values = [bytes(one) for batch in keys for one in self._call("multi_get", batch)]
         return self._as_notice(notice), dict(zip(names[1:], values, strict=True))
 
@@ -140,8 +139,8 @@ def _notice_in(data: bytes) -> Notice:
         return Notice()
 
 
-def answers(post: bytes, *rounds: str) -> bool:
-    return post.startswith(tuple(f"{name} ".encode() for name in rounds))
+def answers(post: bytes, name: str) -> bool:
+    return post.startswith(f"{name} ".encode())
 
 
 def snapshot_in(post: bytes) -> Snapshot | None:
@@ -149,7 +148,3 @@ def snapshot_in(post: bytes) -> Snapshot | None:
         return wire.decode(Snapshot, post.partition(b" ")[2])
     except wire.UnreadableError:
         return None
-
-
-def _batches(names: list[Any]) -> Iterator[list[Any]]:
-    return (names[start : start + _MOST_KEYS] for start in range(0, len(names), _MOST_KEYS))

@@ -111,8 +111,8 @@ class Observer:
             error = error.__context__ or (error if error.code else None)
         self._error, self.has_failed = "", False
         if error is not None:
-            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
             lines = list(traceback.walk_tb(error.__traceback__))
+            frames = [frame for frame, _ in lines]
             text = "".join(traceback.format_exception_only(error)[-1:]).strip()
             text = clean(text[: 8 * _LONGEST_ERROR].partition("\n")[0])[:_LONGEST_ERROR]
             own = [one for one in lines if sites.owner_of(one[0]) == sites.USER]
