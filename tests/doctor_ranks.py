@@ -8,12 +8,12 @@ import time
 
 from ranks import on_hosts, run
 
-from distcompat.doctor import diagnosis
-from distcompat.doctor.progress import Progress
-from distcompat.doctor.rank_checks import RankChecks
-from distcompat.doctor.report import DoctorReport
-from distcompat.doctor.stages import Skip, Stage
-from distcompat.doctor.task import Task
+from distcompat.doctor.checks import diagnosis
+from distcompat.doctor.checks.rank_checks import RankChecks
+from distcompat.doctor.report.model import DoctorReport
+from distcompat.doctor.run.progress import Progress
+from distcompat.doctor.run.stages import Skip, Stage
+from distcompat.doctor.run.task import Task
 
 KIB, MIB = 1 << 10, 1 << 20
 

@@ -8,8 +8,8 @@ import uuid
 import pytest
 from doctor_ranks import KIB, examine, found, status
 
-from distcompat.doctor import diagnosis
-from distcompat.doctor.stages import Stage
+from distcompat.doctor.checks import diagnosis
+from distcompat.doctor.run.stages import Stage
 from distcompat.doctor.sweep import table
 from distcompat.doctor.sweep.isolation import Isolation
 from distcompat.doctor.sweep.orders import Reading

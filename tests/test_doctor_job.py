@@ -69,7 +69,7 @@ class Job:
 
 OVERSLEEPS = """
 import time, types
-from distcompat.doctor import rank_checks
+from distcompat.doctor.checks import rank_checks
 
 rank_checks.time = types.SimpleNamespace(**vars(time) | {"sleep": lambda s: time.sleep(s + 0.2)})
 """

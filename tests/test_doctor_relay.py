@@ -10,11 +10,13 @@ import pytest
 from ranks import free_port
 from test_doctor_reports import places_in
 
-from distcompat.doctor import addresses, diagnosis, messages, render
-from distcompat.doctor.progress import Progress
-from distcompat.doctor.relay import MALFORMED, RelayServer
-from distcompat.doctor.report import DoctorReport
-from distcompat.doctor.stages import Stage
+from distcompat.doctor.checks import diagnosis
+from distcompat.doctor.report import render
+from distcompat.doctor.report.model import DoctorReport
+from distcompat.doctor.run import addresses, messages
+from distcompat.doctor.run.progress import Progress
+from distcompat.doctor.run.relay import MALFORMED, RelayServer
+from distcompat.doctor.run.stages import Stage
 
 pytestmark = pytest.mark.stack_independent
 

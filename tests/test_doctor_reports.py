@@ -17,7 +17,7 @@ from test_launchers import call, torchrun
 
 import distcompat
 from distcompat.cli import main
-from distcompat.doctor import script_parts
+from distcompat.doctor.report import script_parts
 from distcompat.plan.cells import DTYPES, MEANINGFUL, REDUCTIONS
 
 one_stack = pytest.mark.stack_independent

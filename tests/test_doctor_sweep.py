@@ -13,9 +13,9 @@ from doctor_ranks import KIB, MIB, examine, found, status
 from ranks import TORCH, init, needs_torch, run
 from vendors import VENDORS
 
-from distcompat.doctor import probe_findings
-from distcompat.doctor.report import DoctorReport
-from distcompat.doctor.stages import Stage
+from distcompat.doctor.checks import probe_findings
+from distcompat.doctor.report.model import DoctorReport
+from distcompat.doctor.run.stages import Stage
 from distcompat.doctor.sweep import calls, schedule, table, witnesses
 from distcompat.doctor.sweep.orders import Reading, Series
 from distcompat.errors import ProbeError

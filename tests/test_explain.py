@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 import distcompat
+from distcompat import explain
 from distcompat.cli import main
-from distcompat.doctor import explain
-from distcompat.doctor.explain import generic, known, signs
 from distcompat.environment import packages
+from distcompat.explain import generic, known, signs
 from distcompat.faults import catalogue
 
 pytestmark = pytest.mark.stack_independent
@@ -236,7 +236,7 @@ def test_every_error_that_distcompat_raises_in_a_job_is_explained():
     raised = [
         node
         for file in PACKAGE.rglob("*.py")
-        if "Error(" in (source := file.read_text()) and "doctor" not in file.parts
+        if "Error(" in (source := file.read_text()) and not {"doctor", "explain"} & {*file.parts}
         for node in ast.walk(ast.parse(source))
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") in kinds
     ]

@@ -2,8 +2,8 @@
 
 import pytest
 
-from distcompat.doctor import explain
-from distcompat.doctor.explain import known
+from distcompat import explain
+from distcompat.explain import known
 
 pytestmark = pytest.mark.stack_independent
 

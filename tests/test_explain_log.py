@@ -7,9 +7,9 @@ import tracemalloc
 
 import pytest
 
+from distcompat import explain
 from distcompat.cli import main
-from distcompat.doctor import explain
-from distcompat.doctor.explain import log, render
+from distcompat.explain import log, render
 
 pytestmark = pytest.mark.stack_independent
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from distcompat import explain
 from distcompat.cli import main
-from distcompat.doctor import explain
 
 pytestmark = pytest.mark.stack_independent
 

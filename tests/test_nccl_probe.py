@@ -16,7 +16,7 @@ from oracle import Case, failures
 from ranks import ROOT, TORCH, needs_torch, on_hosts
 
 import distcompat
-from distcompat.doctor import gaps
+from distcompat.doctor.report import gaps
 
 pytestmark = on_nccl.marks
 

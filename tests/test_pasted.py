@@ -7,7 +7,7 @@ import re
 import pytest
 
 from distcompat.cli import main
-from distcompat.doctor import privacy
+from distcompat.doctor.checks import privacy
 from distcompat.doctor.pasted import job_script, package_list
 from distcompat.environment.secrets import clean
 from distcompat.errors import InputError

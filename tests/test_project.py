@@ -82,8 +82,9 @@ MAY_IMPORT = {
     "xla": {*TOOLS, *STATE, "intercept", "integrations"},
     "groups": {*TOOLS, "verify", "watch", "intercept", "integrations", "xla"},
     "api": {*TOOLS, "groups", "watch"},
-    "doctor": {*TOOLS, "api"},
-    "cli": {*BASE, "intercept", "api", "doctor"},
+    "doctor": {*TOOLS, "api", "explain"},
+    "explain": {*BASE, "doctor"},
+    "cli": {*BASE, "intercept", "api", "doctor", "explain"},
     "auto": {"api"},
     "autoload": {"api", "environment", "intercept"},
     "torchtitan": {"api"},
@@ -139,4 +140,4 @@ def test_no_imports_form_a_cycle_and_every_module_is_used():
         *(name for names in found.values() for name in names),
     }
     packages = {module.rpartition(".")[0] for module in found}
-    assert found.keys() - used - packages == {"doctor.worker"}  # A child process runs it.
+    assert found.keys() - used - packages == {"doctor.run.worker"}  # A child process runs it.

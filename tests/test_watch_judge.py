@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from snapshots import census, job
 
-from distcompat.doctor import explain
+from distcompat import explain
 from distcompat.watch import board, wire
 from distcompat.watch.findings import FindingId
 from distcompat.watch.judge import judge

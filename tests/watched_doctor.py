@@ -9,8 +9,8 @@ import sys
 import time
 
 from distcompat.cli import main
-from distcompat.doctor.progress import Progress
-from distcompat.doctor.supervisor import Supervisor
+from distcompat.doctor.run.progress import Progress
+from distcompat.doctor.run.supervisor import Supervisor
 
 SECONDS_LEFT = 4
 

@@ -9,13 +9,14 @@ from argparse import Namespace
 from types import FrameType
 
 from distcompat.cli.output import StatusLine, show
-from distcompat.doctor import markdown, privacy, render, reproducer, saved, sources
-from distcompat.doctor.compare import compare
+from distcompat.doctor.checks import privacy, sources
 from distcompat.doctor.pasted.files import of_files
-from distcompat.doctor.report import DoctorReport
-from distcompat.doctor.supervisor import Supervisor, Terminated
+from distcompat.doctor.report import markdown, render, reproducer, saved
+from distcompat.doctor.report.compare import compare
+from distcompat.doctor.report.model import DoctorReport
+from distcompat.doctor.run.supervisor import Supervisor, Terminated
+from distcompat.doctor.run.task import Task
 from distcompat.doctor.sweep.schedule import MAX_SIZE
-from distcompat.doctor.task import Task
 from distcompat.environment.launcher import read_launch
 from distcompat.errors import InputError
 

@@ -2,11 +2,11 @@
 
 from argparse import ArgumentParser, Namespace
 
+from distcompat import explain as explaining
 from distcompat.cli.output import show
-from distcompat.doctor import explain as explaining
-from distcompat.doctor.explain import render
 from distcompat.doctor.pasted import text
 from distcompat.errors import InputError
+from distcompat.explain import render
 
 
 def add_arguments(parser: ArgumentParser) -> None:

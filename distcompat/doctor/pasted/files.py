@@ -5,11 +5,16 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from distcompat.doctor import version_findings
-from distcompat.doctor.judging import backends_of, judge_variables, judge_versions, record_versions
+from distcompat.doctor.checks import version_findings
+from distcompat.doctor.checks.judging import (
+    backends_of,
+    judge_variables,
+    judge_versions,
+    record_versions,
+)
 from distcompat.doctor.pasted import job_script, package_list, text
 from distcompat.doctor.pasted.package_list import Listing, Stack
-from distcompat.doctor.report import Check, DoctorReport, Finding, Outcome, Severity
+from distcompat.doctor.report.model import Check, DoctorReport, Finding, Outcome, Severity
 from distcompat.environment import backend_string
 from distcompat.environment.components import Component
 from distcompat.environment.launcher import read_launch

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from distcompat.doctor import privacy
+from distcompat.doctor.checks import privacy
 from distcompat.doctor.pasted import text
 from distcompat.errors import InputError
 

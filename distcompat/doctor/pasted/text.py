@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from distcompat.doctor.render import safe
+from distcompat.doctor.report.render import safe
 from distcompat.errors import InputError
 
 MOST_MEBIBYTES = 2

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from distcompat.doctor.aborts import LEFT_OUT
-from distcompat.doctor.naming import Ranks, host_of, where
-from distcompat.doctor.probe_findings import TURN_ON
-from distcompat.doctor.report import Check, DoctorReport, Finding, Outcome, Severity
-from distcompat.doctor.saved import row_from
-from distcompat.doctor.stages import Stage
+from distcompat.doctor.checks.naming import Ranks, host_of, where
+from distcompat.doctor.checks.probe_findings import TURN_ON
+from distcompat.doctor.report.model import Check, DoctorReport, Finding, Outcome, Severity
+from distcompat.doctor.report.saved import row_from
+from distcompat.doctor.run.aborts import LEFT_OUT
+from distcompat.doctor.run.stages import Stage
 from distcompat.doctor.sweep import table
 from distcompat.doctor.sweep.table import Place, Row, Sweep, Where, size_text
 from distcompat.errors import counted, name_ranks

@@ -1,0 +1,1 @@
+"""What the doctor checks, and the findings that it draws from the results."""

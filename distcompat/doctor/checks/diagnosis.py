@@ -1,0 +1,239 @@
+"""From what the children did to checks and findings. Pure."""
+
+import statistics
+from collections.abc import Collection, Iterator
+
+from distcompat.doctor.checks import cures, privacy
+from distcompat.doctor.checks.naming import Ranks, grouped, where
+from distcompat.doctor.report.model import Check, DoctorReport, Finding, Outcome, Severity, Timing
+from distcompat.doctor.report.saved import timing_from
+from distcompat.doctor.run.aborts import Losses
+from distcompat.doctor.run.children import STOPPED
+from distcompat.doctor.run.progress import Progress
+from distcompat.doctor.run.stages import NO_SUCH_BACKEND, Stage
+from distcompat.doctor.sweep import findings as sweep_findings
+from distcompat.environment.secrets import clean
+from distcompat.errors import counted
+
+_MOST_TRACEBACKS = 8
+_TAIL_FACTOR, _TAIL_MILLISECONDS = 4, 10.0
+
+
+def skip_stages(report: DoctorReport, reason: str) -> None:
+    report.checks += [Check(stage, Outcome.SKIPPED, reason) for stage in Stage]
+
+
+def judge_import(report: DoctorReport, module: str, progress: Progress) -> None:
+    name = f"import {module}"
+    if Stage.IMPORT not in progress.results:
+        report.checks.append(Check(name, Outcome.SKIPPED, "torch itself did not import"))
+    elif progress.is_finished:
+        report.checks.append(Check(name, Outcome.PASSED))
+    else:
+        what = what_happened(progress)
+        report.checks.append(Check(name, Outcome.FAILED, what))
+        fix = cures.known([progress]) or f"Uninstall {module}, or install the one for this torch."
+        report.add(
+            Finding("import-failed", Severity.ERROR, f"`{name}` {what}{_last_words(progress)}", fix)
+        )
+        report.tracebacks.update({name: _short(progress.traceback)} if progress.traceback else {})
+
+
+def judge_ranks(
+    report: DoctorReport, ranks: Ranks, was_terminated: bool, crashed_in: Collection[str]
+) -> None:
+    ranks = {
+        rank: progress for rank, progress in ranks.items() if rank == 0 or not progress.is_spare
+    }
+    absent = [rank for rank, progress in ranks.items() if not progress.host]
+    present = {rank: progress for rank, progress in ranks.items() if progress.host}
+    report.timings = [
+        timing_from({**progress.results[Stage.TIMING], "rank": rank, "host": progress.host})
+        for rank, progress in present.items()
+        if "pause" in progress.results.get(Stage.TIMING, {})
+    ]
+    sweep_findings.judge(report, ranks)
+    report.add(*_long_tails(report.timings, ranks))
+    blocked = ""
+    for stage in dict.fromkeys(filter(None, [*ranks[0].results, ranks[0].stage, *Stage])):
+        late = {rank: p for rank, p in present.items() if stage not in p.results}
+        if blocked:
+            report.checks.append(Check(stage, Outcome.SKIPPED, blocked))
+        elif late or (absent and stage == Stage.RENDEZVOUS):
+            blocked = f"{stage} did not pass"
+            report.checks.append(Check(stage, Outcome.FAILED))
+            report.add(*_failures(stage, late, ranks, was_terminated))
+        elif reason := ranks[0].results[stage].get("skipped"):
+            blocked = reason if stage == Stage.DEVICE else ""
+            report.checks.append(Check(stage, Outcome.SKIPPED, reason))
+        elif stage in crashed_in:
+            details = (
+                "a rank crashed, and all began again",
+                _finished(report, stage, present).detail,
+            )
+            report.checks.append(Check(stage, Outcome.FAILED, "; ".join(filter(None, details))))
+        else:
+            report.checks.append(_finished(report, stage, present))
+    if absent:
+        message = f"{where(absent, ranks)} never reached rank 0, so the rendezvous cannot finish."
+        report.add(Finding("ranks-missing", Severity.ERROR, message, cures.MEETING))
+    tracebacks = grouped(present, lambda p: "" if p.is_finished else _short(p.traceback))
+    rarest = sorted(filter(None, tracebacks), key=lambda traceback: len(tracebacks[traceback]))
+    report.tracebacks |= {where(tracebacks[one], ranks): one for one in rarest[:_MOST_TRACEBACKS]}
+
+
+def _finished(report: DoctorReport, stage: str, ranks: Ranks) -> Check:
+    """Every rank has come to the stage's end, which does not mean that it passed."""
+    data, detail, trouble = ranks[0].results[stage], "", ""
+    if stage == Stage.DEVICE:
+        detail = f"{data['backend']} on {data['device']}"
+    elif stage == Stage.RENDEZVOUS:
+        detail = f"{counted(data['ranks'], 'rank')} on {counted(data['nodes'], 'node')}"
+        if not (ranks[0].hello or ranks[0].results[Stage.DEVICE]["has_store"]):
+            detail += "; for more, start the doctor with mpiexec"
+    elif stage in (Stage.WITHIN, Stage.ACROSS):
+        wrong = {r: text for r, p in ranks.items() if (text := p.results[stage].get("wrong"))}
+        trouble = "wrong values" if wrong else ""
+        if wrong and not sweep_findings.wrong_calls(report):
+            message = f"At the stage `{stage}`, {where(wrong, ranks)} got wrong values: "
+            message += f"{next(iter(wrong.values()))}."
+            report.add(Finding("stage-failed", Severity.ERROR, message, sweep_findings.TELL))
+    elif stage in (Stage.SWEEP, Stage.ISOLATION):
+        return sweep_findings.check(report, stage, data)
+    elif stage == Stage.PROBE:
+        detail, trouble = data.get("detail", ""), "see probe-failed" if "failed" in data else ""
+    elif stage == Stage.FSDP2:
+        error = max(progress.results[stage].get("error", 0) for progress in ranks.values())
+        detail = f"with distcompat, within {error:.0e} of a single process"
+    elif stage == Stage.TIMING:
+        slow = [f.id for f in report.findings if f.id.startswith(("slow-", "long-tail"))]
+        trouble = f"see {', '.join(dict.fromkeys(slow))}" if slow else ""
+    return Check(stage, Outcome.FAILED if trouble else Outcome.PASSED, trouble or detail)
+
+
+def _failures(stage: str, late: Ranks, ranks: Ranks, was_terminated: bool) -> Iterator[Finding]:
+    fix = cures.of_a_stage(stage, late.values(), ranks)
+    # A rank that is gone is the cause, at whatever stage it went. The others only noticed.
+    gone = {rank: p for rank, p in ranks.items() if p.death or (p.is_silent and not p.is_over)}
+    for what, members in grouped({**gone, **late}, what_happened).items():
+        first = ranks[members[0]]
+        id = _failure_id(first.stage or stage, first)
+        if id == "stage-stuck" and was_terminated:
+            what = "had not finished when the launcher ended the job"
+        call = f" ({first.doing})" if first.doing else ""
+        message = f"At the stage `{first.stage or stage}`{call}, {_said_of(members, ranks, what)}"
+        yield Finding(id, Severity.ERROR, f"{message}{_last_words(first)}", fix)
+
+
+def _failure_id(stage: str, progress: Progress) -> str:
+    if not progress.has_failed:
+        return "ranks-missing" if progress.is_silent else "stage-stuck"
+    if stage == Stage.IMPORT:
+        is_missing = progress.error.endswith("No module named 'torch'")
+        return "torch-missing" if is_missing else "torch-broken"
+    if stage.startswith("import "):
+        return "import-failed"
+    if NO_SUCH_BACKEND in progress.error:
+        return "backend-missing"
+    return "rank-died" if progress.death else "stage-failed"
+
+
+def crashes(first_crash: Ranks, losses: Losses) -> Iterator[Finding]:
+    """Those after which the ranks were started again."""
+    for what, members in list(grouped(first_crash, what_happened).items())[:1]:
+        first = first_crash[members[0]]
+        began = f"At the stage `{first.stage}`, {_said_of(members, first_crash, what)}"
+        began += _last_words(first).rstrip(".") + "."
+        if losses.left_out:
+            calls = "; ".join(map(str, losses.left_out))
+            yield Finding(
+                "backend-aborts",
+                Severity.ERROR,
+                f"These calls abort, so they were left out and count as refused: {calls}. {began}",
+                "Avoid them, and send the backend's vendor this report, with --markdown. A job's "
+                "own probe may make them too, unless DISTCOMPAT_PROBE=0 is set.",
+            )
+        else:
+            fix = cures.of_a_stage(first.stage, [first], first_crash)
+            yield Finding("rank-died", Severity.ERROR, f"{began} No one call is to blame.", fix)
+
+
+def garbled(members: set[int], ranks: Ranks) -> Iterator[Finding]:
+    if members:
+        message = f"Rank 0 has dropped malformed messages from {where(members, ranks)}."
+        fix = "Install the same release of distcompat on every node."
+        yield Finding("message-dropped", Severity.WARNING, message, fix)
+
+
+def what_happened(progress: Progress) -> str:
+    if progress.has_failed:
+        return progress.death or f"raised {progress.error.rstrip('.')}"
+    if progress.is_silent:
+        return "went silent: stopped, or cut off from rank 0"
+    is_stopped = progress.traceback == STOPPED
+    return "was stopped by a signal" if is_stopped else "did not finish in time"
+
+
+def _said_of(members: list[int], ranks: Ranks, what: str) -> str:
+    if len(members) > 1 and what.startswith("was "):
+        what = what.replace("was", "were", 1).replace("its doctor", "their doctors")
+    return f"{where(members, ranks)} {what}"
+
+
+def _last_words(progress: Progress) -> str:
+    lines = progress.details.strip().splitlines()
+    return f". Its last output: {clean(lines[-1])[:200]}" if progress.death and lines else "."
+
+
+def _short(traceback: str) -> str:
+    """The last thread's innermost frames, with no address to set equal tracebacks apart."""
+    frames = traceback.strip().split("\n\n")
+    main = next((part for part in reversed(frames) if "  File " in part), frames[-1])
+    lines = [
+        line.strip()
+        for line in main.splitlines()
+        if "hread 0x" not in line and "<frozen" not in line
+    ]
+    return "\n".join(lines[:8])
+
+
+def _long_tails(timings: list[Timing], ranks: Ranks) -> Iterator[Finding]:
+    """A slow rank makes the others wait in a collective, so its own pauses are measured too."""
+    names = {
+        "pause": "a short sleep overran by",
+        "permute": "a ring permute took",
+        "all_reduce": "an all-reduce took",
+    }
+    for measure, words in names.items():
+        times = {t.rank: value for t in timings if (value := getattr(t, measure)) is not None}
+        usual = statistics.median_low(times.values()) if times else 0
+        slow = [
+            r for r, value in times.items() if value > _TAIL_FACTOR * usual + _TAIL_MILLISECONDS
+        ]
+        if slow:
+            yield Finding(
+                "long-tail",
+                Severity.WARNING,
+                f"On {where(slow, ranks)}, {words} up to {max(times.values()):.1f} ms; the "
+                f"median rank needs {usual:.1f} ms. Every step waits for the slowest rank.",
+                "Look there for other processes, a bad CPU binding or a slow link.",
+            )
+            return
+
+
+def differences(ranks: Ranks) -> Iterator[Finding]:
+    heard = {rank: progress for rank, progress in ranks.items() if progress.hello}
+    for kind, fix in (
+        ("versions", "Load the same environment on every node."),
+        ("variables", "Set it alike on every rank; a launcher may need it passed on."),
+    ):
+        for name in sorted({name for progress in heard.values() for name in progress.hello[kind]}):
+            values = grouped(heard, lambda p: p.hello[kind].get(name, "unset"))  # noqa: B023
+            if len(values) > 1 and not (kind == "variables" and privacy.differs_by_rank(name)):
+                sides = [f"{value} on {where(members, ranks)}" for value, members in values.items()]
+                severity = (
+                    Severity.ERROR if name in ("distcompat", "WORLD_SIZE") else Severity.WARNING
+                )
+                yield Finding(
+                    f"{kind}-differ", severity, f"{name} differs: {'; '.join(sides[:6])}.", fix
+                )

@@ -1,0 +1,193 @@
+"""Findings from the versions: the catalogue's faults, and pairs that do not match. Pure."""
+
+from collections.abc import Collection, Iterator, Mapping
+
+from distcompat.doctor.checks.probe_findings import TURN_ON
+from distcompat.doctor.report.model import Finding, Severity
+from distcompat.environment.components import Component
+from distcompat.environment.versions import UNKNOWN, Versions, has_backport, release
+from distcompat.faults import catalogue
+from distcompat.faults.fault import Condition, Fault, Mismatch, Situation, Span
+from distcompat.faults.traits import traits_of
+
+Known = Mapping[Condition, bool]
+"""A condition that is absent may or may not hold."""
+
+_NOT_FROM_VERSIONS = (Condition.CPU_TENSORS, Condition.SETTING, Condition.BELOW_SM90)
+NEURON = (Component.NEURONX_CC, Component.LIBNEURONXLA, Component.TORCH_NEURONX)
+# Ascend backports a fix to older lines as post-releases, which a fault's span cannot say.
+_NPU_BACKPORTS = {
+    "hccl-no-avg": ("2.1.0.post12", "2.3.1.post6", "2.4.0.post4", "2.5.1"),
+    "hccl-no-premul-sum": ("2.7.1.post4", "2.8.0.post4", "2.9.0.post2"),
+}
+
+
+def likely_backends(versions: Versions) -> dict[str, str]:
+    """The device type of each backend that a job on this stack would choose."""
+    found = {}
+    torch = release(versions.get(Component.TORCH, ""))
+    is_xpu = Component.XPU in versions
+    if is_xpu and (torch is None or torch >= (2, 8)):  # xccl-not-built
+        found["xccl"] = "xpu"
+    if Component.CCL_BINDINGS in versions:
+        found["ccl"] = "xpu" if is_xpu else "cpu"
+    native = _successors_of_xla(versions)
+    has_xlas_libraries = any(name in versions for name in (Component.LIBTPU, *NEURON))
+    found |= native
+    if Component.TORCH_XLA in versions or (has_xlas_libraries and not native):
+        found["xla"] = "xla"
+    elif not native and (Component.CUDA in versions or Component.ROCM in versions):
+        found["nccl"] = "cuda"
+    if Component.TORCH_NPU in versions:
+        found["hccl"] = "npu"
+    return found or {"gloo": "cpu"}
+
+
+def _successors_of_xla(versions: Versions) -> dict[str, str]:
+    """TorchTPU and native Neuron use the same libraries as torch_xla does."""
+    found = {"tpu_dist": "tpu"} if Component.TORCH_TPU in versions else {}
+    if Component.TORCH_XLA not in versions and any(name in versions for name in NEURON):
+        torch, own = (
+            release(versions.get(name, "")) or ()
+            for name in (Component.TORCH, Component.TORCH_NEURONX)
+        )
+        # Neuron's last torch_xla was for torch 2.9. A native version has 3 as its third number.
+        if max(torch, own) >= (2, 10) or own[2:3] == (3,):
+            found["neuron"] = "neuron"
+    return found
+
+
+def judge(
+    versions: Versions,
+    backends: Mapping[str, str],
+    known: Known,
+    cleared: Collection[str] = (),
+    in_use: Collection[str] = (),
+) -> Iterator[Finding]:
+    """``cleared``: the ids of faults whose calls a probe has found to be right.
+
+    ``backends`` is empty if the vendor is not known.
+
+    ``in_use``: the backends that the ranks chose, if any ran. Of the others, only the faults that
+    come with this stack's versions are worth a finding.
+    """
+    if _is_too_old(versions):
+        message = f"torch {versions[Component.TORCH]} is older than distcompat can repair."
+        yield Finding("torch-too-old", Severity.ERROR, message, "Upgrade to torch 2.1 or later.")
+    situations = [
+        Situation(name, device, _filled(versions, name)) for name, device in backends.items()
+    ] or [Situation(UNKNOWN, UNKNOWN, versions)]
+    gloo = Situation("gloo", "cpu", versions)
+    for fault in catalogue.BY_ID.values():
+        situation = next(filter(fault.may_affect, situations), None)
+        # Any job may use gloo on the side. Only what a newer torch would cure silently counts then.
+        has_a_fix = any(isinstance(part, Span) and part.fixed for part in fault.versions)
+        on_the_side = situation is None and has_a_fix and not fault.errors
+        if situation and in_use and situation.backend not in in_use and not fault.versions:
+            continue
+        situation = gloo if on_the_side and fault.may_affect(gloo) else situation
+        if situation and fault.id not in cleared and _is_worth_saying(fault, situation, known):
+            yield finding_of(fault, situation, known, on_the_side)
+    if Component.IPEX in versions:
+        yield Finding(
+            "ipex-end-of-life",
+            Severity.INFO,
+            "intel-extension-for-pytorch is no longer developed, though some sites ship it.",
+            "Remove it, unless your site's documentation says that you need it.",
+        )
+    for name in (Component.TORCH, *NEURON, Component.ONECCL, Component.IPEX, Component.TORCH_XLA):
+        if versions.get(name) == UNKNOWN:
+            message = f"The version of {name} cannot be read, so its faults were not judged."
+            yield Finding("version-unknown", Severity.INFO, message, "Look it up in the catalogue.")
+
+
+def _is_too_old(versions: Versions) -> bool:
+    return (release(versions.get(Component.TORCH, "")) or (2, 1)) < (2, 1)
+
+
+def is_spared(fault: Fault, versions: Versions) -> bool:
+    """Whether the stack is free of a fault in a way that its versions' spans do not show."""
+    if fault.id == "xccl-not-built":
+        return Component.CCL_BINDINGS in versions  # They are its cure.
+    if fault.id == "hccl-premul-sum-emulation":  # Before the emulation, the op was refused.
+        refusal = catalogue.BY_ID["hccl-no-premul-sum"]
+        npu = Situation("hccl", "npu", versions)
+        is_refused = refusal.may_affect(npu) and not is_spared(refusal, versions)
+        return is_refused and refusal.is_certain(npu)
+    return has_backport(versions.get(Component.TORCH_NPU, ""), _NPU_BACKPORTS.get(fault.id, ()))
+
+
+def _filled(versions: Versions, backend: str) -> Versions:
+    """With the backend's own library, of an unknown version if the list does not have it."""
+    libraries = traits_of(backend).libraries
+    if not libraries:
+        return versions
+    is_rccl = libraries[0] is Component.NCCL and Component.ROCM in versions
+    return {str(Component.RCCL if is_rccl else libraries[0]): UNKNOWN, **versions}
+
+
+def _is_worth_saying(fault: Fault, situation: Situation, known: Known) -> bool:
+    if fault.when in _NOT_FROM_VERSIONS or (fault.when and known.get(fault.when) is False):
+        return False
+    if is_spared(fault, situation.versions):
+        return False
+    unread = [
+        s
+        for s in fault.versions
+        if isinstance(s, Span) and not release(situation.versions[s.component])
+    ]
+    if [span.component for span in unread] == [Component.ONECCL]:
+        # A module's oneCCL is in no list of packages. torch is built with 2021.17 from 2.10.
+        return (release(situation.versions.get(Component.TORCH, "")) or ()) < (2, 10)
+    torch = release(situation.versions.get(Component.TORCH, "")) or (2, 8)
+    if any(
+        s.component is Component.NCCL and (release(s.first) or ()) >= (2, 27) for s in unread
+    ) and torch < (2, 8):
+        return False  # torch's wheels have NCCL 2.27 from 2.8.
+    return not any(span.fixed or span.component is Component.TORCH for span in unread)
+
+
+def finding_of(
+    fault: Fault, situation: Situation, known: Known, on_the_side: bool = False
+) -> Finding:
+    holds = fault.when is None or known.get(fault.when, False)
+    certain = fault.is_certain(situation)
+    severity = (
+        Severity.WARNING if fault.is_repaired or fault.versions or fault.warns else Severity.INFO
+    )
+    if fault.when is Condition.NN_FUNCTIONAL:  # Every stack has it, and few scripts meet it.
+        severity = Severity.INFO
+    is_hang = fault.warns and fault.when is Condition.MULTI_NODE and holds and certain
+    if is_hang or any(isinstance(part, Mismatch) for part in fault.versions):
+        severity = Severity.ERROR
+    names = dict.fromkeys(part.component for part in fault.versions)
+    if severity is Severity.ERROR and not is_hang:
+        names[Component.TORCH] = None
+    here = [f"{name} {situation.versions[name]}" for name in names]
+    if fault.backends:
+        here.insert(0, situation.backend)
+    conditions = [
+        f"with {part}"
+        for part in fault.versions
+        if not certain and isinstance(part, Span) and (part.first or part.fixed)
+    ]
+    if not holds:
+        conditions.append(str(fault.when))
+    if on_the_side:
+        conditions.append(f"in a group that uses {situation.backend}")
+    message = f"{', '.join(here)}: {fault.symptom}" if here else fault.symptom
+    message += f" This applies only {' and '.join(conditions)}." if conditions else ""
+    is_repaired = fault.is_repaired and not _is_too_old(situation.versions)
+    fix = f"{TURN_ON} Without it: {fault.cure}" if is_repaired else fault.cure
+    return Finding(fault.id, severity, message, fix, is_repaired, fault.link)
+
+
+def oneccl_copies(copies: Mapping[str, str]) -> Iterator[Finding]:
+    if len({release(version) for version in copies.values()} - {None}) > 1:
+        listed = ", ".join(f"{version} ({where})" for where, version in copies.items())
+        yield Finding(
+            "oneccl-copies-differ",
+            Severity.WARNING,
+            f"There are several oneCCLs: {listed}. The library path decides which one a job loads.",
+            "Keep the one that torch was built for: unload the module, or uninstall the wheel.",
+        )

@@ -1,0 +1,1 @@
+"""The doctor's report: its data, its saved form, and the ways to print it."""

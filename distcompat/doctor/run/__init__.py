@@ -1,0 +1,1 @@
+"""Starting the doctor's child processes, and following them on every rank."""

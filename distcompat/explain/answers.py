@@ -1,0 +1,211 @@
+"""From a log's sightings to answers whose cures fit the stack."""
+
+import json
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
+
+from distcompat.doctor.checks.version_findings import likely_backends
+from distcompat.environment.components import Component
+from distcompat.environment.secrets import clean
+from distcompat.environment.versions import Versions, release
+from distcompat.explain.known import commands
+from distcompat.explain.known_error import KnownError, Role
+from distcompat.explain.log import Log, Sighting
+from distcompat.explain.matching import UNKNOWN_ERROR, Match
+from distcompat.explain.watchdog import Watchdog
+from distcompat.faults import catalogue
+from distcompat.faults.fault import Fault, Situation, Span
+
+SCHEMA = 1
+_LONGEST_QUOTE = 400
+_BUILDS = {Component.CUDA: "CUDA", Component.ROCM: "ROCm", Component.XPU: "Intel GPUs"}
+
+
+class Stack(NamedTuple):
+    source: str
+    versions: Versions
+    is_the_jobs: bool = True
+    """False for this machine's, since a message is often from another."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    id: str
+    role: Role
+    sure: bool
+    meaning: str
+    causes: tuple[str, ...] = ()
+    cure: str
+    next: str
+    repair: str = ""
+    """What distcompat does about it, if anything."""
+    affected: str = ""
+    evidence: str = ""
+    link: str = ""
+    """Only a fault of the catalogue has these three."""
+    stack: str = ""
+    """How the stack bears on it."""
+    otherwise: str = ""
+    line: int | None = None
+    rank: int | None = None
+    text: str = ""
+    count: int = 0
+    ranks: tuple[int, ...] = ()
+
+    @property
+    def is_known(self) -> bool:
+        return self.id != UNKNOWN_ERROR.id
+
+
+@dataclass(frozen=True)
+class Explanation:
+    answers: list[Answer] = field(default_factory=list)
+    """From the likeliest cause to the warnings."""
+    timeouts: Watchdog | None = None
+    blamed_by_launcher: int | None = None
+    ranks_without_error: list[int] = field(default_factory=list)
+    similar_ids: list[str] = field(default_factory=list)
+
+    @property
+    def first_failure(self) -> Answer | None:
+        """None if the text has only what follows from a failure elsewhere."""
+        own = (Role.CAUSE, Role.GENERAL, Role.WAITING)
+        return next((one for one in self.answers if one.role in own and one.line), None)
+
+    @property
+    def is_answered(self) -> bool:
+        return any(answer.is_known for answer in self.answers)
+
+    def to_json(self) -> str:
+        first = self.first_failure
+        data: dict[str, Any] = {
+            "schema": SCHEMA,
+            "first_failure": first
+            and {key: getattr(first, key) for key in ("id", "rank", "line", "text")},
+            "blamed_by_launcher": self.blamed_by_launcher,
+            "ranks_without_error": self.ranks_without_error,
+            "answers": [asdict(answer) for answer in self.answers],
+            "watchdog": self.timeouts and self.timeouts.to_dict(),
+            "similar_ids": self.similar_ids,
+        }
+        return json.dumps(data, indent=1)
+
+
+def of_log(log: Log, stack: Stack) -> Explanation:
+    sightings = log.in_order()
+    if stack.is_the_jobs:
+        sightings = _chosen_by(stack, sightings)
+    answers = [_located(one, stack) for one in sightings]
+    if log.size > 1:  # This is the log of the ranks already.
+        answers = [
+            replace(one, next=commands.IN_THE_JOB) if one.next == commands.WHOLE_LOG else one
+            for one in answers
+        ]
+    return Explanation(
+        answers,
+        timeouts=log.timeouts if log.timeouts.calls else None,
+        blamed_by_launcher=log.blamed_by_launcher,
+        ranks_without_error=[
+            rank for rank in range(log.size) if log.failed and rank not in log.failed
+        ],
+    )
+
+
+def _chosen_by(stack: Stack, sightings: list[Sighting]) -> list[Sighting]:
+    """Where faults share a message, the job's own backends and versions choose among them."""
+    backends = likely_backends(stack.versions)
+
+    def has_backend(match: Match) -> bool:
+        return not isinstance(match.subject, Fault) or any(
+            map(backends.get, match.subject.backends)
+        )
+
+    for fits in (has_backend, lambda match: not _spans_against(match, stack)):
+        faults = (one for one in sightings if isinstance(one.match.subject, Fault))
+        answered = {one.line for one in faults if fits(one.match)}
+        sightings = [one for one in sightings if one.line not in answered or fits(one.match)]
+    return sightings
+
+
+def _located(one: Sighting, stack: Stack) -> Answer:
+    match = one.match
+    if match.subject.id in ("xccl-not-in-this-build", "xpu-has-no-collectives"):
+        fault = catalogue.BY_ID["xccl-not-built"]
+        situation = Situation("xccl", "xpu", stack.versions)
+        if fault.may_affect(situation) and release(stack.versions[Component.TORCH]):
+            match = Match(fault)
+    return replace(
+        answer_of(match, stack, " ".join([one.text, *one.sequel])),
+        role=one.role,
+        line=one.line,
+        # A library's own line has no rank, but the error that torch then raises has.
+        rank=min(one.ranks) if one.rank is None and len(one.ranks) == 1 else one.rank,
+        text=clean(one.text)[:_LONGEST_QUOTE],
+        count=one.count,
+        ranks=tuple(sorted(one.ranks)),
+    )
+
+
+def answer_of(match: Match, stack: Stack, message: str = "") -> Answer:
+    subject = match.subject
+    if isinstance(subject, KnownError):
+        causes = subject.causes_of(message)
+        details = {name: clean(text) for name, text in dict(match.details).items()}
+        return Answer(
+            id=subject.id,
+            role=subject.role,
+            sure=match.is_sure,
+            meaning=subject.meaning.format_map(details or _Unnamed()),
+            causes=causes,
+            cure=causes[0] if causes else "",
+            next=subject.next,
+            repair=subject.repair,
+            stack=_build_of(stack) if subject.is_about_the_build else "",
+        )
+    cure, note = subject.cure, ""
+    if against := _spans_against(match, stack):
+        has = " and ".join(f"{s.component} {stack.versions[s.component]}" for s in against)
+        cure = f"With {' and '.join(map(str, against))}: {cure}"
+        note = f"{stack.source} has {has}, which does not have this fault."
+    return Answer(
+        id=subject.id,
+        role=Role.CAUSE,
+        sure=match.is_sure and not (against and stack.is_the_jobs),
+        meaning=subject.symptom,
+        cure=cure,
+        next=commands.REPAIRED if subject.is_repaired else commands.DOCTOR,
+        repair="repairs it: add `import distcompat.auto`." if subject.is_repaired else "",
+        affected=subject.affected,
+        evidence=str(subject.evidence),
+        link=subject.link,
+        stack=note,
+        otherwise=match.otherwise,
+    )
+
+
+class _Unnamed(dict[str, str]):
+    """For an error that was asked for by its id, with no message to fill in its meaning."""
+
+    def __missing__(self, name: str) -> str:
+        return f"<{name}>"
+
+
+def _spans_against(match: Match, stack: Stack) -> list[Span]:
+    if not isinstance(match.subject, Fault):
+        return []
+    return [
+        span
+        for span in match.subject.versions
+        if isinstance(span, Span)
+        and span.component in stack.versions
+        and not span.holds(stack.versions)
+    ]
+
+
+def _build_of(stack: Stack) -> str:
+    torch = stack.versions.get(Component.TORCH, "")
+    if not release(torch):
+        return ""
+    built = next((name for part, name in _BUILDS.items() if part in stack.versions), None)
+    built = built or ("CPUs only" if "+cpu" in torch or not stack.is_the_jobs else None)
+    return f"{stack.source} has torch {torch}{f', built for {built}' if built else ''}."
