@@ -12,7 +12,7 @@ import distcompat
 from distcompat import explain
 from distcompat.cli import main
 from distcompat.environment import packages
-from distcompat.explain import generic, known, signs
+from distcompat.explain import generic, signs
 from distcompat.faults import catalogue
 
 pytestmark = pytest.mark.stack_independent
@@ -117,6 +117,14 @@ def leading(message, stack=None):
         ("unable to open shared memory object </a> in read-write mode: Permission denied", ""),
         (OVERWRITTEN, "ddp-buffers-overwritten?"),
         (f"{IN_A_LOSS}RuntimeError: {OVERWRITTEN}", "other-error"),
+        (
+            "all_reduce backward only supports 'sum' reduction, got 'avg'",
+            "functional-avg-no-backward",
+        ),
+        ("[rank3]: ValueError: Cannot use ReduceOp.PREMUL_SUM\n with XCCL", "xccl-no-premul-sum"),
+        ("ProcessGroupUCC input tensor has to be contiguous", "ucc-needs-contiguous-tensors"),
+        ("Known fault oneccl-multinode-fsdp2-hang (xccl).", "oneccl-multinode-fsdp2-hang"),
+        ("  warning long-tail (not repaired)", "long-tail"),
         ("the scheduler path", "xccl-premul-sum-in-reduce? xccl-avg-refused-on-some-paths?"),
     ],
 )
@@ -197,15 +205,6 @@ def test_a_sign_of_any_length_is_found_wherever_it_lies():
         assert (index, [meant for _, meant in found]) == (1, [word])
 
 
-def test_no_known_error_is_hidden_behind_another():
-    every = [*known.ERRORS, *known.FINDINGS]
-    assert len(every) == len(known.BY_ID) and known.BY_ID.keys().isdisjoint(catalogue.BY_ID)
-    for error in known.ERRORS:
-        if error.patterns == ("",):
-            shown = (leading(sign.replace(" ... ", " x ")) for sign in error.signs)
-            assert any(error.id in ids for ids in shown), error.id
-
-
 def printed_ids():
     """The first argument of each Finding, and whatever looks like an id beside one."""
     found = {"versions-differ", "variables-differ", "patched"}
@@ -224,8 +223,8 @@ def test_every_id_that_the_doctor_prints_is_explained(run):
     manual = (PACKAGE.parent / "docs" / "doctor.md").read_text().partition("## Findings")[2]
     listed = set(re.findall(r"`([a-z]+(?:-[a-z\d]+)+)`", manual.partition("\n## ")[0]))
     assert "long-tail" in listed
-    assert (ids | listed) - explain.BY_ID.keys() == set()
-    for id in explain.BY_ID:
+    assert (ids | listed) - explain.by_id().keys() == set()
+    for id in explain.by_id():
         (answer,) = explain.of_query(id.upper(), explain.Stack("", {})).answers
         assert answer.id == id and answer.cure.endswith(".") and answer.next
     assert run("`stage_stuck`", "--json")[1]["answers"][0]["id"] == "stage-stuck"

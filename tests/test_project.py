@@ -48,6 +48,8 @@ def test_installed_outside_the_checkout(tmp_path, source):
     else:
         pytest.skip("needs git")
     call(*pip, "install", *offline, "--target", target, requirement)
+    data = {file.relative_to(ROOT) for file in (ROOT / "distcompat").rglob("*.toml")}
+    assert data and all((target / file).exists() for file in data)
     # -S, so that the checkout's editable install cannot fill in a file that the package lacks.
     env = {"PYTHONPATH": ":".join([str(target), *site.getsitepackages()])}
     for code, output in run_script(["-S", "-c", JOB], 2, env=env, cwd=tmp_path):
@@ -124,10 +126,8 @@ def test_each_folder_imports_only_those_below_it():
 
 def test_torchs_internals_are_touched_only_in_the_folders_that_say_so():
     for file in (ROOT / "distcompat").rglob("*.py"):
-        if file.parent.name == "known":  # It quotes torch's messages, and may not import torch.
-            assert not re.search(r"^\s*(?:import|from) torch\b", file.read_text(), re.M), file
         # That file is the text of a reproducer, which must run without distcompat.
-        elif file.parent.name not in TOUCH_INTERNALS and file.name != "script_parts.py":
+        if file.parent.name not in TOUCH_INTERNALS and file.name != "script_parts.py":
             found = re.findall(r"\b(?:torch|dist)\._[a-zA-Z]\w*|distributed_c10d", file.read_text())
             assert not found, file
 

@@ -13,22 +13,24 @@ from distcompat.environment.versions import release
 from distcompat.errors import InputError
 from distcompat.explain import answers, known, log, matching
 from distcompat.explain.answers import Answer, Explanation, Stack
-from distcompat.explain.known_error import KnownError, Role
+from distcompat.explain.known import KnownError, Role
 from distcompat.explain.matching import Match
 from distcompat.explain.signs import squeezed
 from distcompat.faults import catalogue
 from distcompat.faults.fault import Fault
 
-BY_ID: dict[str, KnownError | Fault] = {**known.BY_ID, **catalogue.BY_ID}
-
 _SHORTEST_PART, _MOST_PARTIAL = 12, 6
 _HEAD = 1 << 15  # A job prints its versions as it starts.
+
+
+def by_id() -> dict[str, KnownError | Fault]:
+    return {**known.errors(), **catalogue.BY_ID}
 
 
 def of_query(query: str, stack: Stack | None = None) -> Explanation:
     """By id, by a message, or by a part of a known message."""
     stack = stack or _stack_in(query)
-    if subject := BY_ID.get(query.strip("`'\" \n").lower().replace("_", "-")):
+    if subject := by_id().get(query.strip("`'\" \n").lower().replace("_", "-")):
         return Explanation([answers.answer_of(Match(subject), stack)])
     # An unfinished last line would be read apart from the error that it explains.
     found = answers.of_log(log.read([f"{query}\n" if "\n" in query else query]), stack)
@@ -37,12 +39,12 @@ def of_query(query: str, stack: Stack | None = None) -> Explanation:
         found = again if _has_detail(again) else found
     # The doctor's findings and distcompat's warnings name ids.
     named = re.findall(r"(?:error|warning|info|Known fault) ([a-z\d]+(?:-[a-z\d]+)+)", query)
-    matches = [Match(BY_ID[id]) for id in dict.fromkeys(named) if id in BY_ID]
+    matches = [Match(by_id()[id]) for id in dict.fromkeys(named) if id in by_id()]
     if not matches and not found.answers:
         matches = _partly(query)
     if matches and found.first_failure is None:
         return Explanation([answers.answer_of(match, stack) for match in matches])
-    similar = [] if found.answers else difflib.get_close_matches(query[:100].lower(), BY_ID, n=3)
+    similar = [] if found.answers else difflib.get_close_matches(query[:100].lower(), by_id(), n=3)
     return replace(found, similar_ids=similar)
 
 

@@ -8,16 +8,19 @@ from distcompat.doctor.checks.version_findings import likely_backends
 from distcompat.environment.components import Component
 from distcompat.environment.secrets import clean
 from distcompat.environment.versions import Versions, release
-from distcompat.explain.known import commands
-from distcompat.explain.known_error import KnownError, Role
+from distcompat.explain.known import KnownError, Role
 from distcompat.explain.log import Log, Sighting
 from distcompat.explain.matching import UNKNOWN_ERROR, Match
 from distcompat.explain.watchdog import Watchdog
 from distcompat.faults import catalogue
-from distcompat.faults.fault import Fault, Situation, Span
+from distcompat.faults.fault import Fault, Span
 
 SCHEMA = 1
 _LONGEST_QUOTE = 400
+_DOCTOR = "distcompat doctor"
+_IN_THE_JOB = "torchrun <the job's options> -m distcompat doctor"
+_WHOLE_LOG = "distcompat explain --log <the output of all ranks>"
+_REPAIRED = "DISTCOMPAT=1 <the job's command>"
 _BUILDS = {Component.CUDA: "CUDA", Component.ROCM: "ROCm", Component.XPU: "Intel GPUs"}
 
 
@@ -98,8 +101,7 @@ def of_log(log: Log, stack: Stack) -> Explanation:
     answers = [_located(one, stack) for one in sightings]
     if log.size > 1:  # This is the log of the ranks already.
         answers = [
-            replace(one, next=commands.IN_THE_JOB) if one.next == commands.WHOLE_LOG else one
-            for one in answers
+            replace(one, next=_IN_THE_JOB) if one.next == _WHOLE_LOG else one for one in answers
         ]
     return Explanation(
         answers,
@@ -129,10 +131,10 @@ def _chosen_by(stack: Stack, sightings: list[Sighting]) -> list[Sighting]:
 
 def _located(one: Sighting, stack: Stack) -> Answer:
     match = one.match
-    if match.subject.id in ("xccl-not-in-this-build", "xpu-has-no-collectives"):
-        fault = catalogue.BY_ID["xccl-not-built"]
-        situation = Situation("xccl", "xpu", stack.versions)
-        if fault.may_affect(situation) and release(stack.versions[Component.TORCH]):
+    if isinstance(match.subject, KnownError) and match.subject.fault:
+        fault = catalogue.BY_ID[match.subject.fault]
+        is_affected = all(span.holds(stack.versions) for span in fault.versions)
+        if is_affected and release(stack.versions[Component.TORCH]):
             match = Match(fault)
     return replace(
         answer_of(match, stack, " ".join([one.text, *one.sequel])),
@@ -149,7 +151,7 @@ def _located(one: Sighting, stack: Stack) -> Answer:
 def answer_of(match: Match, stack: Stack, message: str = "") -> Answer:
     subject = match.subject
     if isinstance(subject, KnownError):
-        causes = subject.causes_of(message)
+        causes = tuple(cause.text for cause in subject.causes_of(message))
         details = {name: clean(text) for name, text in dict(match.details).items()}
         return Answer(
             id=subject.id,
@@ -173,7 +175,7 @@ def answer_of(match: Match, stack: Stack, message: str = "") -> Answer:
         sure=match.is_sure and not (against and stack.is_the_jobs),
         meaning=subject.symptom,
         cure=cure,
-        next=commands.REPAIRED if subject.is_repaired else commands.DOCTOR,
+        next=_REPAIRED if subject.is_repaired else _DOCTOR,
         repair="repairs it: add `import distcompat.auto`." if subject.is_repaired else "",
         affected=subject.affected,
         evidence=str(subject.evidence),

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from distcompat.explain.known_error import COLLECTIVE
+from distcompat.explain.known import COLLECTIVE
 
 
 class Generic(NamedTuple):

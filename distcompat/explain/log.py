@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from distcompat.doctor.pasted import text
 from distcompat.explain import known, matching, ranks, surroundings, watchdog
-from distcompat.explain.known_error import Role
+from distcompat.explain.known import Role
 from distcompat.explain.matching import UNKNOWN_ERROR, Match
 from distcompat.explain.signs import Sign, squeezed
 from distcompat.explain.surroundings import (
@@ -71,7 +71,7 @@ class Log:
         def precedence(one: Sighting) -> tuple[int, bool, bool, int]:
             # torch marks each error that ends a rank. So one with no mark was caught, and logged.
             was_caught = is_marked and one.rank is None and one.match.subject is UNKNOWN_ERROR
-            is_suspect = one.match.subject.id in known.SUSPECT_WARNINGS
+            is_suspect = getattr(one.match.subject, "is_suspect", False)
             return _ORDER.index(one.role), was_caught, not is_suspect, one.line
 
         best: dict[str, Sighting] = {}
@@ -148,7 +148,8 @@ class _Reader:
         self._held: list[_Matched] = []
         self._backends: frozenset[str] = frozenset()
         self._failed_processes: deque[str] = deque(maxlen=_MOST_PROCESSES)
-        self._has_error = self._has_lost_store = self._launcher_has_spoken = False
+        self._seen: set[str] = set()
+        self._has_error = self._launcher_has_spoken = False
 
     def read(self, block: str) -> None:
         block = text.ESCAPES.sub("", block).replace("\xa0", " ")
@@ -208,7 +209,7 @@ class _Reader:
         for match in matches:
             id = match.subject.id
             # Faults that share a line share its role too, unless a known error leads them.
-            if role is None or matches[0].subject.id in known.BY_ID:
+            if role is None or matches[0].subject.id in known.errors():
                 role = self._role(match, rank, line)
                 self._learn(id, role, rank, line)
             key = id, match.is_sure, role
@@ -224,7 +225,7 @@ class _Reader:
     def _learn(self, id: str, role: Role, rank: int | None, line: str) -> None:
         """What bears on the roles of later lines."""
         self._launcher_has_spoken |= "failed (exitcode" in line
-        self._has_lost_store |= id == "store-host-ended"
+        self._seen.add(id)
         self._has_error |= role in (Role.CAUSE, Role.GENERAL)
         if rank is not None and role not in (Role.WARNING, Role.SUMMARY):
             self.log.failed.add(rank)
@@ -232,8 +233,8 @@ class _Reader:
             self._failed_processes.append(process[1])
 
     def _role(self, match: Match, rank: int | None, line: str) -> Role:
-        if match.subject.id == "store-unreachable" and self._has_lost_store:
-            return Role.AFTERMATH  # It was reached before, so the address is not at fault.
+        if getattr(match.subject, "aftermath_of", "") in self._seen:
+            return Role.AFTERMATH
         if match.role not in (Role.CAUSE, Role.GENERAL):
             return match.role
         if _WARNING.search(line) and not _RAISED.search(line):
@@ -247,7 +248,7 @@ class _Reader:
         # torchrun kills the ranks that linger, and lists them with the one that failed.
         if self._launcher_has_spoken and re.search(r"exitcode +:|traceback +:", line):
             return Role.SUMMARY
-        is_signal = match.subject.id in ("rank-killed", "rank-crashed")
+        is_signal = getattr(match.subject, "is_a_signal", False)
         return Role.AFTERMATH if is_signal and self._had_failed(rank, line) else match.role
 
     def _had_failed(self, rank: int | None, line: str) -> bool:

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from distcompat.explain import known
 from distcompat.explain.generic import BY_ID_ONLY, GENERIC, Generic
-from distcompat.explain.known import own
-from distcompat.explain.known_error import COLLECTIVE, KnownError, Role
+from distcompat.explain.known import COLLECTIVE, KnownError, Role
 from distcompat.explain.signs import Finder, Sign
 from distcompat.explain.surroundings import BACKWARD, FRAME, IGNORED, Surroundings
 from distcompat.faults import catalogue
@@ -33,7 +32,6 @@ UNKNOWN_ERROR = KnownError(
 )
 
 _RAISED = re.compile(r"what\(\):|^(?:\[rank\d+\]|\[[\d,]+\]<stderr>): ?[\w.]+(?::|$)")
-_OWN = frozenset(error.id for error in own.ERRORS)
 _NOT_FATAL = re.compile(r"Warning: |\bWARN")
 
 
@@ -68,7 +66,7 @@ def _printed() -> Iterator[Printed]:
 
 def all_signs() -> Iterator[tuple[Sign, Meant]]:
     yield from ((Sign.of(one.string), one) for one in _printed())
-    for error in (*known.ERRORS, UNKNOWN_ERROR):
+    for error in (*known.errors().values(), UNKNOWN_ERROR):
         yield from ((Sign.of(string), error) for string in error.signs)
 
 
@@ -90,7 +88,7 @@ def matches(
     if not errors:
         return [match for match in faults if match.is_sure] or faults
     # distcompat's own messages quote the backend's, whose usual cure is distcompat.
-    is_own = any(error.id in _OWN for error in errors)
+    is_own = any(error.priority > known.CATALOGUE_PRIORITY for error in errors)
     if not is_own and any(match.is_sure for match in faults):
         return [match for match in faults if match.is_sure]
     for error in errors:
@@ -152,7 +150,9 @@ def _is_fatal(line: str, around: Callable[[], Surroundings]) -> bool:
 
 def _error(error: KnownError, line: str, around: Callable[[], Surroundings]) -> Match | None:
     found = next(filter(None, (re.search(pattern, line) for pattern in error.patterns)), None)
-    if found is None or (error.only_if and not error.only_if(found.groupdict())):
+    if found is None:
+        return None
+    if error.greater and int(found[error.greater[0]]) <= int(found[error.greater[1]]):
         return None
     if error is UNKNOWN_ERROR:
         return Match(error) if _is_fatal(line, around) else None

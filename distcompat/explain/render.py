@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from distcompat.doctor.report.render import wrapped
 from distcompat.errors import counted, name_ranks
 from distcompat.explain.answers import Answer, Explanation
-from distcompat.explain.known_error import Role
+from distcompat.explain.known import Role
 
 _MARGIN = " " * 14
 _TITLES = {

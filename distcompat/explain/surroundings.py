@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from distcompat.explain import known, ranks
 from distcompat.explain.generic import GENERIC
-from distcompat.explain.known_error import COLLECTIVE
+from distcompat.explain.known import COLLECTIVE
 from distcompat.explain.signs import squeezed
 
 LONGEST_LINE = 1500
@@ -68,7 +68,7 @@ class _Line(NamedTuple):
 def _patterns() -> list[re.Pattern[str]]:
     wanted = {COLLECTIVE, FRAME, BACKWARD, IGNORED}
     wanted.update(pattern for generic in GENERIC.values() for pattern in generic.beside)
-    wanted.update(error.beside for error in known.ERRORS if error.beside)
+    wanted.update(error.beside for error in known.errors().values() if error.beside)
     return [re.compile(pattern, re.I) for pattern in wanted]
 
 
