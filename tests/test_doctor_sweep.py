@@ -18,6 +18,7 @@ from distcompat.doctor.report.model import DoctorReport
 from distcompat.doctor.run.stages import Stage
 from distcompat.doctor.sweep import calls, schedule, table, witnesses
 from distcompat.doctor.sweep.orders import Reading, Series
+from distcompat.doctor.sweep.values import Values
 from distcompat.errors import ProbeError
 from distcompat.plan.cells import Collective
 from distcompat.probe.in_place import InPlaceProbe
@@ -60,11 +61,13 @@ def test_the_sizes_run_from_one_element_to_the_limit_and_some_are_odd(ranks):
 @pytest.mark.parametrize("ranks", [2, 3, 17, 300])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_inputs_differ_and_their_sum_is_exact_in_either_order(dtype, ranks):
-    patterns = [calls._patterns(dtype, rank, ranks, torch.device("cpu")) for rank in range(ranks)]
-    operands = [one.operand for one in patterns]
+    place = ranks, torch.device("cpu")
+    made = [Values(getattr(torch, dtype), "SUM", rank, *place) for rank in range(ranks)]
+    inputs, results = zip(*(one.tensors("all_reduce", 5000, 3) for one in made), strict=True)
+    operands = [operand for (operand,) in inputs]
     exact = torch.stack(operands).double().sum(0)
     assert all(torch.equal(sum(order).double(), exact) for order in (operands, operands[::-1]))
-    assert torch.equal(patterns[0].total.double(), exact)
+    assert all(torch.equal(result.double(), exact) for (result,) in results)
     assert len({tuple(operand.tolist()) for operand in operands}) == ranks
     assert len(exact.unique()) > 50
 

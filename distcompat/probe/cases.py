@@ -9,11 +9,9 @@ from torch import Tensor
 from distcompat.c10d import transfers
 from distcompat.plan.calls import TORCH_DTYPES, Call
 from distcompat.plan.cells import (
-    ALL_TO_ALLS,
     DTYPES,
     LAYOUTS,
     POINT_TO_POINT,
-    REDUCE_SCATTERS,
     UNCOALESCED,
     Cell,
     Collective,
@@ -24,6 +22,7 @@ from distcompat.plan.cells import (
 from distcompat.plan.verdicts import NATIVE, TRIED, Status, Verdict
 from distcompat.probe import arithmetic
 from distcompat.probe.arithmetic import Number
+from distcompat.probe.parts import Part, parts_of
 
 _GUARD = 77.0
 _LISTABLE = {
@@ -38,6 +37,19 @@ _LISTABLE = {
     "uint8",
 }
 _CPU = torch.device("cpu")
+_WITH_A_ROOT = {
+    Collective.REDUCE,
+    Collective.BROADCAST,
+    Collective.GATHER,
+    Collective.GATHER_TENSOR,
+    Collective.SCATTER,
+}
+_WITH_JOINED_PARTS = {
+    Collective.REDUCE_SCATTER_TENSOR,
+    Collective.ALL_GATHER_TENSOR,
+    Collective.GATHER_TENSOR,
+    Collective.ALL_TO_ALL_SINGLE,
+}
 
 
 class Trial(NamedTuple):
@@ -68,7 +80,7 @@ class Case:
         cell = self.trial.cell
         self._dtype = cell.dtype or "float32"
         self._facts = DTYPES[self._dtype]
-        self._op = cell.op
+        self._op, self._trait = cell.op, cell.trait
         # The dtype of the values in this class's lists, and how many of them make an element.
         self._unit = "uint8" if self._op is None else self._facts.real or self._dtype
         self._width = self._facts.size // DTYPES[self._unit].size
@@ -111,103 +123,56 @@ class Case:
     def _single(self, collective: Collective) -> Call:
         call = Call(collective, self.rank, self.size, [], [], self._op)
         call.barrier_device = self.device
+        if collective is Collective.BARRIER:
+            return call
         if self._op is Op.PREMUL_SUM:
             call.factor = arithmetic.factor(self.rank)
-        if self._op is not None:
-            self._reduction(call, self._op)
-        elif collective is not Collective.BARRIER:
-            self._movement(call)
+        root = self.size - 1
+        inputs, outputs = parts_of(collective, self.rank, self.size, root)
+        given, expected = list(map(self._values, inputs)), list(map(self._values, outputs))
+        if collective in _WITH_A_ROOT:
+            call.peer = root
+        if collective in POINT_TO_POINT:
+            call.peer = 1 - self.rank
+            call.collective = Collective.RECV if expected else Collective.SEND
+        if collective is Collective.BROADCAST:  # Its one tensor is the root's input.
+            given, expected = (given, []) if self.rank == root else ([], expected)
+        if collective in (Collective.ALL_REDUCE, Collective.REDUCE):
+            call.inputs = [self._tensor(given[0])]
+            if expected:
+                call.outputs = call.inputs
+                self._expectations.append(_Expectation("the result", call.inputs[0], expected[0]))
+            return call
+        if collective is Collective.ALL_TO_ALL_SINGLE and self._trait is TensorTrait.UNEVEN:
+            call.input_splits = tuple(len(values) // self._width for values in given)
+            call.output_splits = tuple(len(values) // self._width for values in expected)
+        if collective in _WITH_JOINED_PARTS:
+            given, expected = _joined(given), _joined(expected)
+        call.inputs = [self._input(values) for values in given]
+        call.outputs = [self._output(values) for values in expected]
+        if self._trait is TensorTrait.STACKED and self._op is None:
+            call.outputs = [tensor.view(self.size, -1) for tensor in call.outputs]
         return call
 
+    def _values(self, part: Part) -> list[Number]:
+        source, target = part
+        if self._op is None:
+            # In an uneven all-to-all every rank sees unequal parts, so a refusal comes on all.
+            return self._bytes(source or 0, target, self._length((source or 0) + target))
+        positions = range(target + self._offset, target + self._offset + self._length(target))
+        if source is None:
+            return arithmetic.results(self._op, self._unit, self.size, positions)
+        return arithmetic.operands(self._op, self._unit, source, self.size, positions)
+
     def _length(self, shift: int) -> int:
-        extra = shift % 3 if self.trial.cell.trait is TensorTrait.UNEVEN else 0
+        extra = shift % 3 if self._trait is TensorTrait.UNEVEN else 0
         return ((self.trial.length or 1) + extra) * self._width
-
-    def _reduction(self, call: Call, op: Op) -> None:
-        def positions(part: int) -> range:
-            return range(part + self._offset, part + self._offset + self._length(part))
-
-        def block(source: int, part: int) -> list[Number]:
-            return arithmetic.operands(op, self._unit, source, self.size, positions(part))
-
-        scatters = call.collective in REDUCE_SCATTERS
-        reduced = arithmetic.results(
-            op, self._unit, self.size, positions(self.rank if scatters else 0)
-        )
-        if scatters:
-            parts = [block(self.rank, part) for part in range(self.size)]
-            if call.collective is Collective.REDUCE_SCATTER:
-                call.inputs = [self._input(part) for part in parts]
-            else:
-                call.inputs = [self._input(_joined(parts))]
-            call.outputs = [self._output(reduced)]
-            return
-        call.inputs = [self._tensor(block(self.rank, 0))]
-        if call.collective is Collective.REDUCE:
-            call.peer = self.size - 1
-        if call.peer in (None, self.rank):
-            call.outputs = call.inputs
-            self._expectations.append(_Expectation("the result", call.inputs[0], reduced))
 
     def _bytes(self, source: int, target: int, length: int) -> list[Number]:
         seeds = range(37 * source + 11 * target + self._offset, 1 << 62, 3)[:length]
         if self._facts.kind is Kind.BOOL:
             return [int(seed % 5 < 3) for seed in seeds]
         return [0x21 + seed % 59 for seed in seeds]  # Finite and normal in every float format.
-
-    def _movement(self, call: Call) -> None:
-        collective, me, ranks = call.collective, self.rank, range(self.size)
-        length = self._length(0)
-        if collective in ALL_TO_ALLS:
-            self._all_to_all(call)
-        elif collective in POINT_TO_POINT:
-            # Rank 0 sends and rank 1 receives; the runner lets any others sit this one out.
-            message, call.peer = self._bytes(0, 1, length), 1 - me
-            if me == 0:
-                call.collective, call.inputs = Collective.SEND, [self._input(message)]
-            elif me == 1:
-                call.collective, call.outputs = Collective.RECV, [self._output(message)]
-        elif collective is Collective.BROADCAST:
-            call.peer = self.size - 1
-            message = self._bytes(call.peer, 0, length)
-            if me == call.peer:
-                call.inputs = [self._input(message)]
-            else:
-                call.outputs = [self._output(message)]
-        elif collective is Collective.SCATTER:
-            call.peer = self.size - 1
-            if me == call.peer:
-                call.inputs = [self._input(self._bytes(me, rank, length)) for rank in ranks]
-            call.outputs = [self._output(self._bytes(call.peer, me, length))]
-        else:
-            parts = [self._bytes(rank, 0, self._length(rank)) for rank in ranks]
-            call.inputs = [self._input(parts[me])]
-            if collective in (Collective.GATHER, Collective.GATHER_TENSOR):
-                call.peer = self.size - 1
-            if call.peer not in (None, me):
-                return
-            if collective in (Collective.GATHER, Collective.ALL_GATHER):
-                call.outputs = [self._output(part) for part in parts]
-            elif self.trial.cell.trait is TensorTrait.STACKED:
-                call.outputs = [self._output(_joined(parts)).view(self.size, -1)]
-            else:
-                call.outputs = [self._output(_joined(parts))]
-
-    def _all_to_all(self, call: Call) -> None:
-        def part(source: int, target: int) -> list[Number]:
-            # Every rank sees unequal parts, so a backend that refuses them does so on all.
-            return self._bytes(source, target, self._length(source + target))
-
-        sent = [part(self.rank, rank) for rank in range(self.size)]
-        received = [part(rank, self.rank) for rank in range(self.size)]
-        if call.collective is Collective.ALL_TO_ALL:
-            call.inputs = [self._input(values) for values in sent]
-            call.outputs = [self._output(values) for values in received]
-            return
-        call.inputs, call.outputs = [self._input(_joined(sent))], [self._output(_joined(received))]
-        if self.trial.cell.trait is TensorTrait.UNEVEN:
-            call.input_splits = tuple(len(values) // self._width for values in sent)
-            call.output_splits = tuple(len(values) // self._width for values in received)
 
     def _input(self, values: list[Number]) -> Tensor:
         tensor = self._tensor(values)
@@ -228,7 +193,7 @@ class Case:
             values = [value - (value >> 63 << 64) for value in values]
         unit = TORCH_DTYPES["int64" if self._unit == "uint64" else self._unit]
         tensor = torch.tensor(values, dtype=unit, device=_CPU)
-        if self.trial.cell.trait in LAYOUTS:
+        if self._trait in LAYOUTS:
             return self._laid_out(tensor.view(TORCH_DTYPES[self._dtype]))
         tensor = self._on_device(tensor)
         if unit is not TORCH_DTYPES[self._dtype]:
@@ -243,7 +208,7 @@ class Case:
 
     def _laid_out(self, tensor: Tensor) -> Tensor:
         """Non-contiguous on every rank: a backend that refused on only one would hang the rest."""
-        if self.trial.cell.trait is TensorTrait.TRANSPOSED:
+        if self._trait is TensorTrait.TRANSPOSED:
             swap = (0, 2) if self.rank % 2 else (1, 2)
             swapped = tensor.view(-1, 2, 2).transpose(*swap).contiguous()
             return self._on_device(swapped).transpose(*swap)
@@ -267,8 +232,9 @@ class Case:
         return flat.tolist()
 
 
-def _joined(parts: list[list[Number]]) -> list[Number]:
-    return [value for part in parts for value in part]
+def _joined(parts: list[list[Number]]) -> list[list[Number]]:
+    """Return the values of one tensor that holds all the parts, or of none if there are none."""
+    return [[value for part in parts for value in part]] if parts else []
 
 
 def _brief(values: list[Number]) -> str:
