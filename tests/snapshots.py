@@ -12,6 +12,7 @@ from distcompat.watch.snapshot import Call, Clock, Place, Process, Snapshot
 class Rank:
     def __init__(self, rank, size, is_queued=False):
         self.rank, self.time, self.facts = rank, 1000.0, {}
+        self.measures = {}
         self.history, self._logs, self._kinds = History(rank), {}, {}
         self._is_queued = is_queued
         self.join("world", range(size))
@@ -40,8 +41,12 @@ class Rank:
 
     def snapshot(self):
         tracks, details = self.history.tell(is_replayed=False)
+        packed = wire.pack(replace(details, measures=self.measures))
+        digests = {key: str(measure.figures) for key, measure in self.measures.items()}
         process = Process(f"node{self.rank // 8}")
-        own = Snapshot(process, "token", tracks, details.steps[-1], details=wire.pack(details))
+        own = Snapshot(
+            process, "token", tracks, details.steps[-1], replicas=digests, details=packed
+        )
         return replace(own, **{"clock": Clock(is_known=True), **self.facts})
 
 

@@ -13,7 +13,7 @@ from distcompat.watch.findings import FindingId
 from distcompat.watch.judge import judge
 from distcompat.watch.pace import pace
 from distcompat.watch.rounds import period_for
-from distcompat.watch.snapshot import ANY_PEER, Clock, Details, Place, Silence, as_runs
+from distcompat.watch.snapshot import ANY_PEER, Clock, Details, Measure, Place, Silence, as_runs
 
 pytestmark = pytest.mark.stack_independent
 
@@ -232,3 +232,14 @@ def test_packed_details_cannot_grow_without_bound():
 def test_explain_knows_each_id_and_its_message(finding_id):
     for query in (str(finding_id), f"distcompat: {finding_id}: group default_pg has waited 60 s"):
         assert explain.of_query(query, explain.Stack("", {})).answers[0].id == finding_id
+
+
+@pytest.mark.parametrize("kept", [(2, 4, 4), (4, 2, 2), (2, 3, 4)])
+def test_the_latest_measure_counts_however_far_back_each_rank_tells(kept):
+    ranks = job(3)
+    for one, count in zip(ranks, kept, strict=True):
+        for steps in (47, 64, 128, 140)[-count:]:
+            value = 1.0 + (one.rank == 2 and steps > 64)
+            one.measures[f"model/{steps}"] = Measure(3, steps, [value] * 3, {})
+    (finding,) = judge(census(ranks))
+    assert finding.ranks == [2] and "after 128 steps" in finding.lines[0]

@@ -42,12 +42,9 @@ def different_replicas(census: Census, only_checked: bool = False) -> Finding | 
         for key, digest in census.snapshots[rank].replicas.items():
             if not only_checked or key in census.snapshots[rank].checked_replicas:
                 by_key.setdefault(key, {})[rank] = digest
-    series: dict[str, list[str]] = {}
-    for key, digests in by_key.items():
-        if len(digests) > 1:
-            series.setdefault(key.partition("/")[0], []).append(key)
+    series = _in_order(census, {key for key, digests in by_key.items() if len(digests) > 1})
     # What counts is the latest measure: a script may step once, and then load a checkpoint.
-    unequal = [keys for keys in series.values() if len(set(by_key[keys[-1]].values())) > 1]
+    unequal = [keys for keys in series if len(set(by_key[keys[-1]].values())) > 1]
     unequal.sort(key=lambda keys: census.rank not in by_key[keys[-1]])  # It can name its own.
     for keys in unequal[:_MOST_OPENED]:
         latest = _compare(census, keys[-1], by_key[keys[-1]])
@@ -56,6 +53,23 @@ def different_replicas(census: Census, only_checked: bool = False) -> Finding | 
             *_, first = latest, *itertools.takewhile(bool, earlier)
             return _finding(census, first or latest)
     return None
+
+
+def _in_order(census: Census, keys: set[str]) -> list[list[str]]:
+    """Return, for each set of parameters, the keys of its measures from the earliest to the latest.
+
+    Each rank tells of its last few measures in order, but some go further back than others.
+    """
+    series: dict[str, list[str]] = {}
+    for rank in sorted(census.snapshots):
+        following: dict[str, str] = {}
+        for key in filter(keys.__contains__, reversed(census.snapshots[rank].replicas)):
+            name = key.partition("/")[0]
+            known = series.setdefault(name, [])
+            if key not in known:
+                known.insert(known.index(following[name]) if name in following else len(known), key)
+            following[name] = key
+    return list(series.values())
 
 
 class _Drift(NamedTuple):

@@ -272,7 +272,11 @@ class Watch:
         check = Check(log.name, log.members, number, time.monotonic() + patience)
         can_ask = self._rounds is not None and len(log.members) > 1 and self._threads[-1].is_alive()
         if self._rounds and can_ask:
-            self.observer.replicas.measure_now(f"{log.name}/{number}")
+            try:
+                self.observer.replicas.measure_now(f"{log.name}/{number}")
+            except Exception as error:
+                self.give_up(error)
+                return True
             self._checks = {**self._checks, log.name: number}
             self._rounds.ask(check)
             while not check.is_over.wait(_TICK) and self._is_worth_waiting():
