@@ -13,41 +13,42 @@ import torch.distributed as dist
 from distcompat.c10d import arguments, spelling
 from distcompat.doctor.run.aborts import LEFT_OUT, Kind
 from distcompat.doctor.sweep.table import CELLS
+from distcompat.intercept.ledger import Ledger
 from distcompat.plan.calls import Call
 from distcompat.plan.cells import MAY_BE_STACKED, POINT_TO_POINT, Collective, TensorTrait
 
 
 def stand_guard(cls: type, left_out: list[Kind], announce: Callable[[Kind | None], None]) -> None:
-    """On a group's class. ``announce`` is given None once the call has come back."""
+    """Wrap the collectives of a group's class. ``announce`` is given None as a call comes back."""
 
-    def guarded(collective: Collective, name: str, method: Any) -> Callable[..., Any]:
-        @functools.wraps(method, updated=())
-        def entry(group: Any, /, *args: Any, **kwargs: Any) -> Any:
-            parsed = arguments.parse(collective, name, (group.rank(), group.size()), args, kwargs)
-            if parsed is None:
-                return method(group, *args, **kwargs)
-            kind = _kind(parsed[0])
-            if any(lost.covers(kind) for lost in left_out):
-                raise RuntimeError(LEFT_OUT)
-            announce(kind)
-            if collective in POINT_TO_POINT:  # To wait would stop a ring of sends.
-                return method(group, *args, **kwargs)
-            try:
-                # An abort on the backend's own thread must come while this call is the last.
-                if (work := method(group, *args, **kwargs)) is not None:
-                    work.wait()
-                return work
-            finally:
-                announce(None)
+    def guarded(
+        collective: Collective, name: str, method: Any, group: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        parsed = arguments.parse(collective, name, (group.rank(), group.size()), args, kwargs)
+        if parsed is None:
+            return method(group, *args, **kwargs)
+        kind = _kind(parsed[0])
+        if any(lost.covers(kind) for lost in left_out):
+            raise RuntimeError(LEFT_OUT)
+        announce(kind)
+        if collective in POINT_TO_POINT:  # To wait would stop a ring of sends.
+            return method(group, *args, **kwargs)
+        try:
+            # An abort on the backend's own thread must come while this call is the last.
+            if (work := method(group, *args, **kwargs)) is not None:
+                work.wait()
+            return work
+        finally:
+            announce(None)
 
-        return entry
-
+    ledger = Ledger()  # Not distcompat's own, which wraps the same methods later.
     for collective, names in spelling.METHODS.items():
         for name in names:
             # pybind would take a function in a subclass for an override, and call it without end.
             owner = next(base for base in cls.__mro__ if name in vars(base))
             if cls is dist.ProcessGroup or owner is not dist.ProcessGroup:
-                setattr(cls, name, guarded(collective, name, getattr(cls, name)))
+                around = functools.partial(guarded, collective, name)
+                ledger.wrap(owner, name, "a call has aborted the process", around)
 
 
 def _kind(call: Call) -> Kind:
