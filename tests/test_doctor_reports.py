@@ -8,6 +8,7 @@ import json
 import math
 import os
 import random
+import re
 import sys
 
 import pytest
@@ -17,7 +18,7 @@ from test_launchers import call, torchrun
 
 import distcompat
 from distcompat.cli import main
-from distcompat.doctor.report import script_parts
+from distcompat.doctor.report import reproducer
 from distcompat.plan.cells import DTYPES, MEANINGFUL, REDUCTIONS
 
 one_stack = pytest.mark.stack_independent
@@ -204,7 +205,7 @@ def run_scripts(rank, scripts, is_repaired=False):
     dist.destroy_process_group = lambda group=None: group and destroy(group)
     for script in scripts:
         with contextlib.redirect_stdout(io.StringIO()) as output, pytest.raises(SystemExit) as end:
-            exec(script, {})
+            exec(script, {"__name__": "__main__"})
         results.append((end.value.code, output.getvalue()))
     return results
 
@@ -218,11 +219,9 @@ def test_under_torchrun_the_reproducer_shows_got_and_expected_and_passes_once_cu
         verdict("broadcast", "wrong", trait="strided"), wrong=SIZES[2:], backend="faulty"
     )
     _, script = doctor(saved, "--reproducer", "--import", "faulty")
-    imports = {
-        a.name for n in ast.walk(ast.parse(script)) if type(n) is ast.Import for a in n.names
-    }
-    assert imports == {"sys", "torch", "torch.distributed", "faulty"}
-    assert len(script.splitlines()) < 80 and "distcompat" not in script
+    imports = set(re.findall(r"(?m)^ *(?:import|from) (\w+)", script))
+    assert imports - sys.stdlib_module_names == {"torch"} and "distcompat" not in script
+    assert "('all_reduce', 'SUM', 'float32', None, 262144, 12)" in script[:1000]
     (tmp_path / "script.py").write_text(script)
     env = {"CORRUPT": "size >= 1 << 20", "PYTHONPATH": str(ROOT / "tests")}
     done = call(sys.executable, *torchrun(tmp_path / "script.py"), env=os.environ | env)
@@ -242,7 +241,7 @@ def test_the_reproducer_repeats_enough_for_a_rare_fault(doctor):
 
 def test_a_reproducer_of_any_call_passes_where_the_call_is_right(doctor):
     verdicts = []
-    for name in script_parts.CALLS:
+    for name in reproducer.COLLECTIVES:
         op = "SUM" if name in REDUCTIONS else None
         verdicts += [verdict(name, "wrong", op, trait=t) for t in (None, "strided", "transposed")]
     for dtype in ("bool", "int8", "int64", "float16", "bfloat16", "complex64"):

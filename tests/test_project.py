@@ -16,6 +16,7 @@ pytestmark = pytest.mark.stack_independent
 JOB = """
 import distcompat.auto, distcompat, pathlib, torch, torch.distributed as dist
 assert pathlib.Path(distcompat.__file__).with_name("py.typed").exists()
+assert pathlib.Path(distcompat.__file__).with_name("report.schema.json").exists()
 dist.init_process_group("gloo")
 tensor = torch.ones(1, dtype=torch.int16)
 dist.all_reduce(tensor)
@@ -84,7 +85,7 @@ MAY_IMPORT = {
     "xla": {*TOOLS, *STATE, "intercept", "integrations"},
     "groups": {*TOOLS, "verify", "watch", "intercept", "integrations", "xla"},
     "api": {*TOOLS, "groups", "watch"},
-    "doctor": {*TOOLS, "api", "explain"},
+    "doctor": {*TOOLS, "intercept.ledger", "api", "explain"},
     "explain": {*BASE, "doctor"},
     "cli": {*BASE, "intercept", "api", "doctor", "explain"},
     "auto": {"api"},
@@ -93,6 +94,7 @@ MAY_IMPORT = {
     "__init__": {"errors", "api"},
     "__main__": {"cli"},
 }
+SCRIPT = ROOT / "distcompat" / "doctor" / "report" / "script.py"
 TOUCH_INTERNALS = ("c10d", "intercept", "integrations", "xla")
 
 
@@ -126,10 +128,10 @@ def test_each_folder_imports_only_those_below_it():
 
 def test_torchs_internals_are_touched_only_in_the_folders_that_say_so():
     for file in (ROOT / "distcompat").rglob("*.py"):
-        # That file is the text of a reproducer, which must run without distcompat.
-        if file.parent.name not in TOUCH_INTERNALS and file.name != "script_parts.py":
+        if file.parent.name not in TOUCH_INTERNALS:
             found = re.findall(r"\b(?:torch|dist)\._[a-zA-Z]\w*|distributed_c10d", file.read_text())
-            assert not found, file
+            # The reproducer's script runs without distcompat, so it cannot ask c10d/ for this op.
+            assert found == (["dist._make_nccl_premul_sum"] if file == SCRIPT else []), file
 
 
 def test_no_imports_form_a_cycle_and_every_module_is_used():
@@ -140,4 +142,5 @@ def test_no_imports_form_a_cycle_and_every_module_is_used():
         *(name for names in found.values() for name in names),
     }
     packages = {module.rpartition(".")[0] for module in found}
-    assert found.keys() - used - packages == {"doctor.run.worker"}  # A child process runs it.
+    # A child process runs the first, and --reproducer prints the second.
+    assert found.keys() - used - packages == {"doctor.run.worker", "doctor.report.script"}

@@ -1,14 +1,14 @@
-"""A script that shows a report's wrong results with torch alone. Pure.
+"""Prints script.py with a report's wrong calls as its cases, to be run with torch alone.
 
 Of the report, only numbers and names from this file's own lists reach the script, and the names of
 the backend and the device type, which must be plain words.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import resources
 from typing import NamedTuple
 
-from distcompat.doctor.report import script_parts
 from distcompat.doctor.report.model import DoctorReport
 from distcompat.doctor.sweep import table
 from distcompat.doctor.sweep.table import Sweep
@@ -19,7 +19,6 @@ from distcompat.plan.cells import (
     LAYOUTS,
     MEANINGFUL,
     REDUCTIONS,
-    SUMS,
     UNCOALESCED,
     Collective,
     Kind,
@@ -29,14 +28,24 @@ from distcompat.plan.cells import (
 _MOST_CASES = 12
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:,-]{0,79}")
 _PROBES_REPEATS = 12
+_SETTING = re.compile(r"(?m)^([A-Z]+)(?:: .*)? = .*")
+_IMPORT = re.compile(r"(?m)^(?:from|import) .*")
+_CARRIED = ("probe/parts.py", "doctor/sweep/values.py")
+"""What the script imports from distcompat. Each is copied from below its own imports, so the script
+must have those too.
+"""
+COLLECTIVES = sorted(
+    {str(collective) for collective in Collective}
+    - {"recv", "barrier", "collective_permute", "gather_into_tensor", "all_gather_coalesced"}
+)
+"""Those that the script can call."""
 
 
 class Case(NamedTuple):
     collective: str
     op: str | None
     dtype: str
-    trait: str | None
-    """A layout, or "large" for values near the dtype's limit."""
+    layout: str | None
     elements: int
     """In each rank's part."""
     repeats: int
@@ -46,7 +55,7 @@ class Case(NamedTuple):
         """Stock gloo has always had these wrong. With them, a script for another fault would go on
         failing after its cure, so they are shown only when there is nothing else.
         """
-        return bool(self.trait) or (self.op, self.dtype) == ("SUM", "bool")
+        return bool(self.layout) or (self.op, self.dtype) in (("SUM", "bool"), ("AVG", "float16"))
 
 
 def script(report: DoctorReport, modules: Sequence[str]) -> str:
@@ -67,37 +76,29 @@ def script(report: DoctorReport, modules: Sequence[str]) -> str:
     launch = f"torchrun --nproc-per-node {ranks}"
     if not traits_of(backend).has_store:
         launch = f"mpiexec -n {ranks} python"
-    needs = {word for case in cases for word in _needs(case)}
-    needs |= set() if device == "cpu" else {"device"}
-    start = _only(needs, script_parts.START).format(
-        omitted=" The report has others too." if set(every) - set(cases) else "",
-        launch=launch,
-        imports="".join(f"\nimport {module}" for module in modules),
-        backend=backend,
-        device=device,
-        ranks=ranks,
-    )
-    calls = (script_parts.CALLS[name] for name in dict.fromkeys(c.collective for c in cases))
-    rows = "\n".join(f"    ({c.collective}, {', '.join(map(repr, c[1:]))})," for c in cases)
-    return "\n\n\n".join([start, *calls, _only(needs, script_parts.END).replace("CASES", rows)])
+    rows = "".join(f"    {tuple(case)!r},\n" for case in cases)
+    omitted = "    # The report has others too.\n" if set(every) - set(cases) else ""
+    settings = {
+        "BACKEND": repr(backend),
+        "DEVICE": repr(device),
+        "MODULES": repr(list(modules)),
+        "RANKS": repr(ranks),
+        "CASES": f"[\n{rows}{omitted}]",
+    }
+    return _filled_in(settings).replace("torchrun --nproc-per-node 2", launch, 1)
 
 
-def _needs(case: Case) -> Iterator[str]:
-    """The words by which `script_parts` marks the lines that this case cannot do without."""
-    yield from filter(None, (case.op, case.dtype, case.trait))
-    if case.op:
-        yield "op"
-    if case.op and case.op not in SUMS:
-        yield "fold"
-    if DTYPES[case.dtype].kind not in (Kind.FLOAT, Kind.COMPLEX):
-        yield "integer"
-    if case.collective.startswith(("reduce_scatter", "all_gather", "all_to_all")):
-        yield "parts"
+def _filled_in(settings: Mapping[str, str]) -> str:
+    """Return script.py with these settings, and with the code that it imports from distcompat."""
+    text = _source("doctor/report/script.py")
+    text = re.sub(r"(?m)^from distcompat\..*\n\n", "", text)
+    text = _SETTING.sub(lambda line: f"{line[1]} = {settings[line[1]]}", text)
+    carried = [_IMPORT.split(_source(path))[-1].strip() for path in _CARRIED]
+    return text.replace("class Case(", "\n\n\n".join([*carried, "class Case("])).rstrip()
 
 
-def _only(needs: set[str], text: str) -> str:
-    lines = (line.partition("  #: ") for line in text.split("\n"))
-    return "\n".join(code for code, _, word in lines if not word or word in needs)
+def _source(path: str) -> str:
+    return resources.files("distcompat").joinpath(path).read_text()
 
 
 def _of_a_sweep(sweep: Sweep) -> list[Case]:
@@ -114,11 +115,7 @@ def _of_a_verdict(row: dict[str, str], swept: list[Case]) -> Iterator[Case]:
     """At the probe's lengths."""
     collective = "send" if row["collective"] == "recv" else row["collective"]
     op, dtype, layout = row["op"], row["dtype"] or "float32", row["trait"]
-    if (
-        collective not in script_parts.CALLS
-        or dtype not in DTYPES
-        or layout not in (None, *LAYOUTS)
-    ):
+    if collective not in COLLECTIVES or dtype not in DTYPES or layout not in (None, *LAYOUTS):
         return
     ops: tuple[Op | None, ...] = (None,)
     if collective in REDUCTIONS:
@@ -128,10 +125,8 @@ def _of_a_verdict(row: dict[str, str], swept: list[Case]) -> Iterator[Case]:
     # Another dtype or form of a call that the sweep has caught is the same fault.
     single = UNCOALESCED.get(Collective(collective), collective)
     if not any(case[:2] == (single, op) for case in swept):
-        # The probe's mean of float16 is one whose sum overflows: gloo-float16-avg-overflows.
-        trait = layout or ("large" if (op, dtype) == ("AVG", "float16") else None)
-        for elements in (8,) if trait else (7, 1):
-            yield Case(collective, op, dtype, trait, elements, _PROBES_REPEATS)
+        for elements in (8,) if layout else (7, 1):
+            yield Case(collective, op, dtype, layout, elements, _PROBES_REPEATS)
 
 
 def _varied(cases: list[Case]) -> list[Case]:
