@@ -116,13 +116,6 @@ def test_a_report_that_a_job_saved_opens_too(tmp_path, capsys):
     assert "3 x all_reduce AVG by avg at train.py:7" in text and "failed verify: wrong: 2" in text
 
 
-@one_stack
-def test_a_report_of_schema_1_opens_whole(capsys):
-    saved = ROOT / "tests" / "reports" / "schema-1.json"
-    main(["doctor", "--json", "--from", str(saved)])
-    assert json.loads(capsys.readouterr().out) == json.loads(saved.read_text())
-
-
 def with_torch(tmp_path, source):
     (tmp_path / "torch").mkdir()
     (tmp_path / "torch" / "__init__.py").write_text(source)

@@ -11,6 +11,7 @@ import uuid
 from pathlib import Path
 
 import pytest
+import report_schema
 import torch.distributed as dist
 from ranks import ROOT, free_port, needs_torch
 from test_doctor import DOCTOR, WATCHED, examined, until
@@ -103,6 +104,7 @@ def test_a_third_partys_backend_that_aborts_loses_that_call_and_the_rest_is_stil
     with Job(range(2), 2, lambda rank: ([], env), flags=flags) as job:
         report = json.loads(job.doctors[0].communicate(timeout=120)[0])
         assert (job.doctors[0].returncode, job.result(1)) == (1, (1, ""))
+    report_schema.check(report)
     errors = {f["id"]: f for f in report["findings"] if f["severity"] == "error"}
     assert errors.keys() == {"backend-aborts", "wrong-values"}
     assert "refused: all_reduce with AVG on bfloat16. At " in errors["backend-aborts"]["message"]

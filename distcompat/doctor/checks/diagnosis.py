@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 
 from distcompat.doctor.checks import cures, privacy
 from distcompat.doctor.checks.naming import Ranks, grouped, where
+from distcompat.doctor.loading import load
 from distcompat.doctor.report.model import Check, DoctorReport, Finding, Outcome, Severity, Timing
-from distcompat.doctor.report.saved import timing_from
 from distcompat.doctor.run.aborts import Losses
 from distcompat.doctor.run.children import STOPPED
 from distcompat.doctor.run.progress import Progress
@@ -48,9 +48,9 @@ def judge_ranks(
     absent = [rank for rank, progress in ranks.items() if not progress.host]
     present = {rank: progress for rank, progress in ranks.items() if progress.host}
     report.timings = [
-        timing_from({**progress.results[Stage.TIMING], "rank": rank, "host": progress.host})
+        load(Timing, {"permute": None, **times, "rank": rank, "host": progress.host})
         for rank, progress in present.items()
-        if "pause" in progress.results.get(Stage.TIMING, {})
+        if "pause" in (times := progress.results.get(Stage.TIMING, {}))
     ]
     sweep_findings.judge(report, ranks)
     report.add(*_long_tails(report.timings, ranks))

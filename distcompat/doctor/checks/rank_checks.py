@@ -17,7 +17,7 @@ import distcompat
 from distcompat.api import install
 from distcompat.c10d import hardware, process_groups, versions
 from distcompat.doctor.checks import cures, probe_check
-from distcompat.doctor.report.saved import row_from
+from distcompat.doctor.loading import load
 from distcompat.doctor.run import guard
 from distcompat.doctor.run.aborts import Kind
 from distcompat.doctor.run.connection import Connection
@@ -53,7 +53,7 @@ class RankChecks:
         self._rank, self._size, self._device = link.rank, link.size, link.device
         self._nodes: list[list[int]] = []
         self._node_groups = contextlib.ExitStack()
-        self._rows = [row_from(row) for row in task.rows]
+        self._rows = [load(Row, row) for row in task.rows]
         """The sweep's, on rank 0."""
 
     def facts(self) -> Data:

@@ -5,8 +5,8 @@ from typing import Any
 
 from distcompat.doctor.checks.naming import Ranks, host_of, where
 from distcompat.doctor.checks.probe_findings import TURN_ON
+from distcompat.doctor.loading import load
 from distcompat.doctor.report.model import Check, DoctorReport, Finding, Outcome, Severity
-from distcompat.doctor.report.saved import row_from
 from distcompat.doctor.run.aborts import LEFT_OUT
 from distcompat.doctor.run.stages import Stage
 from distcompat.doctor.sweep import table
@@ -54,7 +54,7 @@ def judge(report: DoctorReport, ranks: Ranks) -> None:
     if not ranks[0].rows:
         return
     chosen, size = results[Stage.DEVICE], results[Stage.RENDEZVOUS]["ranks"]
-    rows = table.by_cell(map(row_from, ranks[0].rows.values())).values()
+    rows = table.by_cell(load(Row, row) for row in ranks[0].rows.values()).values()
     sweep = Sweep(chosen["backend"], chosen["device"], size, [row for one in rows for row in one])
     report.sweep = sweep
     repaired = {Cell.of(*cell) for cell in results.get(Stage.PROBE, {}).get("repaired", ())}

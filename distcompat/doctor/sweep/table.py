@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from distcompat.doctor.loading import Count, Measure, Positive
 from distcompat.plan.cells import DTYPES, Cell, Collective, Name, Op
 
 _WITH_PARTS = (
@@ -57,23 +58,29 @@ class Row:
     collective: Collective
     op: Op | None
     dtype: str
-    bytes: int
+    bytes: Positive
     """Of the call's largest tensor."""
-    calls: int
+    calls: Count
     """Those that came back. 0 if all were refused."""
-    wrong_calls: int
+    wrong_calls: Count
     """Those with a wrong value on any rank."""
-    wrong_values: int = 0
+    wrong_values: Count = 0
     """Over all calls and ranks."""
-    time_us: float | None = None
+    time_us: Measure | None = None
     """Each rank's median, averaged over the ranks."""
-    best_us: float | None = None
+    best_us: Measure | None = None
     """The slowest rank's fastest call, which other load on the machine hardly changes."""
-    bus_gb_per_s: float | None = None
+    bus_gb_per_s: Measure | None = None
     example: str = ""
     """The first wrong value."""
     refused: str = ""
     """The error, if a call raised."""
+
+    def __post_init__(self) -> None:
+        if self.cell not in CELLS:
+            raise ValueError(f"the sweep has no call such as {self.cell}")
+        if self.wrong_calls > self.calls:
+            raise ValueError("a row of the sweep has more wrong calls than calls")
 
     @property
     def cell(self) -> Cell:
@@ -84,7 +91,7 @@ class Row:
 class Sweep:
     backend: str
     device: str
-    ranks: int
+    ranks: Positive
     rows: list[Row] = field(default_factory=list)
 
 
