@@ -7,6 +7,7 @@ from dataclasses import replace
 from distcompat.doctor.checks import privacy, variable_findings, version_findings
 from distcompat.doctor.report.model import Check, DoctorReport, Finding, Outcome, Severity
 from distcompat.environment import backend_string
+from distcompat.environment.likely_backends import likely_backends
 from distcompat.errors import counted
 from distcompat.faults import catalogue
 from distcompat.faults.traits import family, traits_of
@@ -14,8 +15,8 @@ from distcompat.faults.traits import family, traits_of
 
 def backends_of(versions: Mapping[str, str], asked: str | None) -> dict[str, str]:
     if not asked:
-        return version_findings.likely_backends(versions)
-    likely = version_findings.likely_backends(versions)
+        return likely_backends(versions)
+    likely = likely_backends(versions)
     return {
         name: device or traits_of(name).device or likely.get(name, "cpu")
         for device, name in backend_string.parse(asked)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from distcompat.doctor.checks.probe_findings import TURN_ON
 from distcompat.doctor.report.model import Finding, Severity
 from distcompat.environment.components import Component
+from distcompat.environment.likely_backends import NEURON
 from distcompat.environment.versions import UNKNOWN, Versions, has_backport, release
 from distcompat.faults import catalogue
 from distcompat.faults.fault import Condition, Fault, Mismatch, Situation, Span
@@ -14,47 +15,11 @@ Known = Mapping[Condition, bool]
 """A condition that is absent may or may not hold."""
 
 _NOT_FROM_VERSIONS = (Condition.CPU_TENSORS, Condition.SETTING, Condition.BELOW_SM90)
-NEURON = (Component.NEURONX_CC, Component.LIBNEURONXLA, Component.TORCH_NEURONX)
 # Ascend backports a fix to older lines as post-releases, which a fault's span cannot say.
 _NPU_BACKPORTS = {
     "hccl-no-avg": ("2.1.0.post12", "2.3.1.post6", "2.4.0.post4", "2.5.1"),
     "hccl-no-premul-sum": ("2.7.1.post4", "2.8.0.post4", "2.9.0.post2"),
 }
-
-
-def likely_backends(versions: Versions) -> dict[str, str]:
-    """The device type of each backend that a job on this stack would choose."""
-    found = {}
-    torch = release(versions.get(Component.TORCH, ""))
-    is_xpu = Component.XPU in versions
-    if is_xpu and (torch is None or torch >= (2, 8)):  # xccl-not-built
-        found["xccl"] = "xpu"
-    if Component.CCL_BINDINGS in versions:
-        found["ccl"] = "xpu" if is_xpu else "cpu"
-    native = _successors_of_xla(versions)
-    has_xlas_libraries = any(name in versions for name in (Component.LIBTPU, *NEURON))
-    found |= native
-    if Component.TORCH_XLA in versions or (has_xlas_libraries and not native):
-        found["xla"] = "xla"
-    elif not native and (Component.CUDA in versions or Component.ROCM in versions):
-        found["nccl"] = "cuda"
-    if Component.TORCH_NPU in versions:
-        found["hccl"] = "npu"
-    return found or {"gloo": "cpu"}
-
-
-def _successors_of_xla(versions: Versions) -> dict[str, str]:
-    """TorchTPU and native Neuron use the same libraries as torch_xla does."""
-    found = {"tpu_dist": "tpu"} if Component.TORCH_TPU in versions else {}
-    if Component.TORCH_XLA not in versions and any(name in versions for name in NEURON):
-        torch, own = (
-            release(versions.get(name, "")) or ()
-            for name in (Component.TORCH, Component.TORCH_NEURONX)
-        )
-        # Neuron's last torch_xla was for torch 2.9. A native version has 3 as its third number.
-        if max(torch, own) >= (2, 10) or own[2:3] == (3,):
-            found["neuron"] = "neuron"
-    return found
 
 
 def judge(

@@ -18,6 +18,7 @@ from distcompat.doctor.report.model import Check, DoctorReport, Finding, Outcome
 from distcompat.environment import backend_string
 from distcompat.environment.components import Component
 from distcompat.environment.launcher import read_launch
+from distcompat.environment.likely_backends import NEURON
 from distcompat.environment.versions import UNKNOWN, Versions, release
 from distcompat.faults import catalogue
 from distcompat.faults.fault import Mismatch, Situation
@@ -134,7 +135,7 @@ def _listed_twice(listing: Listing) -> Iterator[Finding]:
 
 def _unlisted_compiler(versions: Versions) -> Iterator[Finding]:
     """A Neuron stack always has a compiler, whose faults are the worst, but lists leave it out."""
-    if Component.NEURONX_CC in versions or versions.keys().isdisjoint(version_findings.NEURON):
+    if Component.NEURONX_CC in versions or versions.keys().isdisjoint(NEURON):
         return
     message = "neuronx-cc is not listed, so the compiler's faults are in doubt."
     yield Finding("version-unknown", Severity.INFO, message, "Add `pip list | grep neuron`.")
