@@ -10,13 +10,16 @@ import pytest
 
 import distcompat
 from distcompat import explain
-from distcompat.cli import main
+from distcompat.cli import explanation, main
 from distcompat.environment import packages
-from distcompat.explain import generic, signs
+from distcompat.explain import known, signs
+from distcompat.explain.answers import Explanation, answer_of
+from distcompat.explain.matching import Match
 from distcompat.faults import catalogue
 
 pytestmark = pytest.mark.stack_independent
 
+NO_STACK = explain.Stack("", {})
 PACKAGE = Path(distcompat.__file__).parent
 NCCL = "gpu7:41:97 [2] misc/x.cc:1 NCCL WARN "
 GLOO = "RuntimeError: [/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:1] "
@@ -50,7 +53,7 @@ def run(capsys):
 
 def leading(message, stack=None):
     """The ids for the first failure's line, with a "?" for each that is only a possibility."""
-    answers = explain.of_query(message, stack).answers
+    answers = explain.of_query(message, stack or explain.this_machine()).answers
     first = [one for one in answers if one.line == answers[0].line]
     return " ".join(one.id + "?" * (not one.sure) for one in first)
 
@@ -159,14 +162,15 @@ def test_a_cure_fits_the_stack(run, tmp_path):
     assert [one.id for one in explain.in_message(message)] == ["xccl-not-in-this-build"]
     (tmp_path / "list").write_text("torch==2.7.0+xpu")
     assert "Upgrade to torch 2.8" in run(message, "--packages", str(tmp_path / "list"))[1]
-    assert leading("Tensors must be contiguous", explain.stack_of("torch==2.9.0+xpu", "")) == (
-        "xccl-needs-contiguous-tensors"
-    )
+    xpu = explain.Stack("", {"torch": "2.9.0+xpu", "xpu": ""})
+    assert leading("Tensors must be contiguous", xpu) == "xccl-needs-contiguous-tensors"
     refusal = f"{IN_A_CALL}RuntimeError: Invalid scalar type"
-    assert leading(f"PyTorch version: 2.9.0\n{refusal}") == "gloo-missing-dtypes"
-    assert leading(f"PyTorch version: 2.9.0\n    dist.all_gather(parts, x)\n{INFERENCE}") == (
-        "gloo-inference-mode?"
-    )
+    for error, expected in (
+        (refusal, ("gloo-missing-dtypes", True)),
+        (f"    dist.all_gather(parts, x)\n{INFERENCE}", ("gloo-inference-mode", False)),
+    ):
+        (answer,) = run(f"PyTorch version: 2.9.0\n{error}", "--json")[1]["answers"]
+        assert (answer["id"], answer["sure"]) == expected
     # This machine's torch rules nothing out, since the message may be from another.
     assert "Cure With torch below 2.2: Upgrade" in run(refusal)[1]
 
@@ -190,18 +194,20 @@ def test_the_doctor_gets_only_sure_causes():
 
 def test_every_error_string_of_the_catalogue_finds_its_fault():
     strings = {string for fault in catalogue.BY_ID.values() for string in fault.errors}
-    assert generic.GENERIC.keys() <= strings
+    assert known.generic_strings().keys() <= strings
     for fault in catalogue.BY_ID.values():
-        for string in set(fault.errors) - generic.GENERIC.keys():
-            found = [one.id for one in explain.of_query(f"Error: {string}").answers if one.sure]
-            assert (fault.id in found) != (fault.id in generic.BY_ID_ONLY), string
+        for string in set(fault.errors) - known.generic_strings().keys():
+            answers = explain.of_query(f"Error: {string}", NO_STACK).answers
+            found = [one.id for one in answers if one.sure]
+            assert (fault.id in found) != (fault.id in known.faults_by_id_only()), string
 
 
 def test_a_sign_of_any_length_is_found_wherever_it_lies():
-    words = ["abcdefghijklmnopqrstuvwxyz"[:length] + "!" for length in range(2, 20)]
+    words = ["abc4defghijklmnopqrstuvwxyz"[:length] + "!" for length in range(2, 20)]
     finder = signs.Finder((signs.Sign.of(word), word) for word in words)
     for word, padding in itertools.product(words, range(9)):
-        ((index, _, found),) = finder.in_lines(b"." * padding + b"\n" + word.encode())
+        text = b"\n" + b"." * padding + word.encode()
+        ((index, found),) = finder.in_lines(text, signs.digest_of(text))
         assert (index, [meant for _, meant in found]) == (1, [word])
 
 
@@ -225,7 +231,7 @@ def test_every_id_that_the_doctor_prints_is_explained(run):
     assert "long-tail" in listed
     assert (ids | listed) - explain.by_id().keys() == set()
     for id in explain.by_id():
-        (answer,) = explain.of_query(id.upper(), explain.Stack("", {})).answers
+        (answer,) = explain.of_query(id.upper(), NO_STACK).answers
         assert answer.id == id and answer.cure.endswith(".") and answer.next
     assert run("`stage_stuck`", "--json")[1]["answers"][0]["id"] == "stage-stuck"
 
@@ -245,3 +251,42 @@ def test_every_error_that_distcompat_raises_in_a_job_is_explained():
         words = "".join(part.value if isinstance(part, ast.Constant) else "RANK" for part in parts)
         line = f"distcompat.errors.{node.func.id}: {words}"
         assert re.match("distcompat-|op-has-no-meaning|tensors-do-not-fit", leading(line)), line
+
+
+def test_an_argument_that_is_a_file_is_read(run, tmp_path):
+    (tmp_path / "job.out").write_text(f"step 1\n{NCCL}Duplicate GPU detected\n")
+    code, found = run(str(tmp_path / "job.out"), "--json")
+    assert (code, found["first_failure"]["line"]) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["empty"], "empty is empty"),
+        (["--log", "empty"], "empty is empty"),
+        ([" "], "The message is empty"),
+        (["missing.out"], "missing.out is not a file"),
+        (["empty", "empty"], "Give one file"),
+    ],
+)
+def test_input_that_holds_nothing_says_so(capsys, monkeypatch, tmp_path, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    Path("empty").write_text("\n")
+    assert main(["explain", *arguments]) == 2
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("message", "causes", "is_proved"),
+    [("a: x", ("X.",), True), ("a: y", ("Y.", "Any."), False), ("a: z", ("Y.",), False)],
+)
+def test_a_cause_is_stated_as_sure_only_where_the_message_proves_it(message, causes, is_proved):
+    listed = [
+        known.Cause(text="Any.", unless="z"),
+        known.Cause(text="Y.", first_if="y"),
+        known.Cause(text="X.", only_if="x", proved=True),
+    ]
+    error = known.KnownError(id="a", meaning="A.", causes=listed, next="b")
+    answer = answer_of(Match(error), NO_STACK, message)
+    assert (answer.causes, answer.cause_is_proved) == (causes, is_proved)
+    assert ("ossibilit" in explanation.as_text(Explanation([answer]), False)) != is_proved

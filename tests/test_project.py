@@ -86,7 +86,7 @@ MAY_IMPORT = {
     "groups": {*TOOLS, "verify", "watch", "intercept", "integrations", "xla"},
     "api": {*TOOLS, "groups", "watch"},
     "doctor": {*TOOLS, "intercept.ledger", "api", "explain"},
-    "explain": {*BASE, "doctor"},
+    "explain": BASE,
     "cli": {*BASE, "intercept", "api", "doctor", "explain"},
     "auto": {"api"},
     "autoload": {"api", "environment", "intercept"},

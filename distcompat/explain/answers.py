@@ -4,14 +4,16 @@ import json
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
-from distcompat.doctor.checks.version_findings import likely_backends
 from distcompat.environment.components import Component
+from distcompat.environment.likely_backends import likely_backends
 from distcompat.environment.secrets import clean
 from distcompat.environment.versions import Versions, release
-from distcompat.explain.known import KnownError, Role
-from distcompat.explain.log import Log, Sighting
+from distcompat.explain.known import CATALOGUE_PRIORITY, KnownError, Role
+from distcompat.explain.log import Log, Sighting, Standing
 from distcompat.explain.matching import UNKNOWN_ERROR, Match
-from distcompat.explain.watchdog import Watchdog
+from distcompat.explain.readings.findings import Finding
+from distcompat.explain.readings.sides import Comparison
+from distcompat.explain.readings.watchdog import Watchdog
 from distcompat.faults import catalogue
 from distcompat.faults.fault import Fault, Span
 
@@ -20,6 +22,7 @@ _LONGEST_QUOTE = 400
 _DOCTOR = "distcompat doctor"
 _IN_THE_JOB = "torchrun <the job's options> -m distcompat doctor"
 _WHOLE_LOG = "distcompat explain --log <the output of all ranks>"
+_ABORTING = "DISTCOMPAT_WATCH=abort <the job's command>"
 _REPAIRED = "DISTCOMPAT=1 <the job's command>"
 _BUILDS = {Component.CUDA: "CUDA", Component.ROCM: "ROCm", Component.XPU: "Intel GPUs"}
 
@@ -38,6 +41,8 @@ class Answer:
     sure: bool
     meaning: str
     causes: tuple[str, ...] = ()
+    cause_is_proved: bool = False
+    """If not, the causes are only possibilities."""
     cure: str
     next: str
     repair: str = ""
@@ -54,6 +59,8 @@ class Answer:
     text: str = ""
     count: int = 0
     ranks: tuple[int, ...] = ()
+    named_ranks: tuple[int, ...] = ()
+    """The ranks that the line says are at fault."""
 
     @property
     def is_known(self) -> bool:
@@ -65,6 +72,8 @@ class Explanation:
     answers: list[Answer] = field(default_factory=list)
     """From the likeliest cause to the warnings."""
     timeouts: Watchdog | None = None
+    findings: list[Finding] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
     blamed_by_launcher: int | None = None
     ranks_without_error: list[int] = field(default_factory=list)
     similar_ids: list[str] = field(default_factory=list)
@@ -89,6 +98,11 @@ class Explanation:
             "ranks_without_error": self.ranks_without_error,
             "answers": [asdict(answer) for answer in self.answers],
             "watchdog": self.timeouts and self.timeouts.to_dict(),
+            "findings": [
+                {"id": one.id, "line": one.line, "ranks": one.ranks, "text": "\n".join(one.lines)}
+                for one in self.findings
+            ],
+            "comparisons": [asdict(one) for one in self.comparisons],
             "similar_ids": self.similar_ids,
         }
         return json.dumps(data, indent=1)
@@ -98,19 +112,33 @@ def of_log(log: Log, stack: Stack) -> Explanation:
     sightings = log.in_order()
     if stack.is_the_jobs:
         sightings = _chosen_by(stack, sightings)
-    answers = [_located(one, stack) for one in sightings]
-    if log.size > 1:  # This is the log of the ranks already.
-        answers = [
-            replace(one, next=_IN_THE_JOB) if one.next == _WHOLE_LOG else one for one in answers
-        ]
+    answers = [_located(one, stack, is_of_ranks=log.size > 1) for one in sightings]
+    # Once a rank has failed, the others' tracebacks show only where they noticed.
+    has_a_cause = any(one.role is Role.CAUSE for one in answers)
     return Explanation(
         answers,
-        timeouts=log.timeouts if log.timeouts.calls else None,
+        timeouts=log.timeouts or None,
+        findings=log.findings,
+        comparisons=[one for one in log.comparisons if one.kind or not has_a_cause],
         blamed_by_launcher=log.blamed_by_launcher,
         ranks_without_error=[
             rank for rank in range(log.size) if log.failed and rank not in log.failed
         ],
     )
+
+
+def _next_step(one: Sighting, step: str, is_of_ranks: bool) -> str:
+    """Replace a step that the log shows to have been taken."""
+    if one.standing is Standing.FINDING and step in (_WHOLE_LOG, _REPAIRED):
+        return _ABORTING
+    if step != _WHOLE_LOG or not is_of_ranks:
+        return step
+    error = one.match.subject
+    is_ours = isinstance(error, KnownError) and error.priority > CATALOGUE_PRIORITY
+    # The watch names the rank that the others wait for.
+    if one.role in (Role.WAITING, Role.AFTERMATH) and not is_ours:
+        return _REPAIRED
+    return _IN_THE_JOB
 
 
 def _chosen_by(stack: Stack, sightings: list[Sighting]) -> list[Sighting]:
@@ -129,15 +157,17 @@ def _chosen_by(stack: Stack, sightings: list[Sighting]) -> list[Sighting]:
     return sightings
 
 
-def _located(one: Sighting, stack: Stack) -> Answer:
+def _located(one: Sighting, stack: Stack, is_of_ranks: bool) -> Answer:
     match = one.match
     if isinstance(match.subject, KnownError) and match.subject.fault:
         fault = catalogue.BY_ID[match.subject.fault]
         is_affected = all(span.holds(stack.versions) for span in fault.versions)
         if is_affected and release(stack.versions[Component.TORCH]):
             match = Match(fault)
+    answer = answer_of(match, stack, " ".join([one.text, *one.sequel]))
     return replace(
-        answer_of(match, stack, " ".join([one.text, *one.sequel])),
+        answer,
+        next=_next_step(one, answer.next, is_of_ranks),
         role=one.role,
         line=one.line,
         # A library's own line has no rank, but the error that torch then raises has.
@@ -145,21 +175,23 @@ def _located(one: Sighting, stack: Stack) -> Answer:
         text=clean(one.text)[:_LONGEST_QUOTE],
         count=one.count,
         ranks=tuple(sorted(one.ranks)),
+        named_ranks=tuple(one.named),
     )
 
 
 def answer_of(match: Match, stack: Stack, message: str = "") -> Answer:
     subject = match.subject
     if isinstance(subject, KnownError):
-        causes = tuple(cause.text for cause in subject.causes_of(message))
+        causes = subject.causes_of(message)
         details = {name: clean(text) for name, text in dict(match.details).items()}
         return Answer(
             id=subject.id,
             role=subject.role,
             sure=match.is_sure,
             meaning=subject.meaning.format_map(details or _Unnamed()),
-            causes=causes,
-            cure=causes[0] if causes else "",
+            causes=tuple(cause.text for cause in causes),
+            cause_is_proved=match.is_sure and bool(causes) and all(one.proved for one in causes),
+            cure=causes[0].text if causes else "",
             next=subject.next,
             repair=subject.repair,
             stack=_build_of(stack) if subject.is_about_the_build else "",
@@ -169,10 +201,12 @@ def answer_of(match: Match, stack: Stack, message: str = "") -> Answer:
         has = " and ".join(f"{s.component} {stack.versions[s.component]}" for s in against)
         cure = f"With {' and '.join(map(str, against))}: {cure}"
         note = f"{stack.source} has {has}, which does not have this fault."
+    is_sure = match.is_sure and not (against and stack.is_the_jobs)
     return Answer(
         id=subject.id,
         role=Role.CAUSE,
-        sure=match.is_sure and not (against and stack.is_the_jobs),
+        sure=is_sure,
+        cause_is_proved=is_sure,
         meaning=subject.symptom,
         cure=cure,
         next=_REPAIRED if subject.is_repaired else _DOCTOR,

@@ -9,10 +9,11 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from distcompat.plan.cells import Name
 
+_GENERIC = Path(__file__).with_name("generic.toml")
 CATALOGUE_PRIORITY = 80
 """The priority of the catalogue's faults, on a line that a known error matches too."""
 
@@ -77,6 +78,7 @@ class KnownError:
     beside: str = ""
     aftermath_of: str = ""
     fault: str = ""
+    reading: str = ""
     repair: str = ""
     is_a_signal: bool = False
     is_suspect: bool = False
@@ -98,6 +100,13 @@ class KnownError:
         ]
         fitting.sort(key=lambda cause: not has(cause.only_if or cause.first_if))
         return [cause for cause in fitting if cause.proved] or fitting
+
+
+class Generic(NamedTuple):
+    """What an error string of the catalogue needs, if other programs print it too."""
+
+    beside: tuple[str, ...]
+    otherwise: str
 
 
 def expanded(pattern: str) -> str:
@@ -122,6 +131,20 @@ def errors() -> dict[str, KnownError]:
         content = read_toml(file)
         found += [_error(entry, content.get("priority", 0)) for entry in content["error"]]
     return {error.id: error for error in sorted(found, key=_precedence)}
+
+
+@functools.cache
+def generic_strings() -> dict[str, Generic]:
+    return {
+        string: Generic(tuple(map(expanded, entry["beside"])), entry.get("otherwise", ""))
+        for entry in read_toml(_GENERIC)["generic"]
+        for string in entry["strings"]
+    }
+
+
+@functools.cache
+def faults_by_id_only() -> list[str]:
+    return list(read_toml(_GENERIC)["by_id_only"])
 
 
 def _error(entry: dict[str, Any], priority: int) -> KnownError:

@@ -3,24 +3,23 @@
 import functools
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple
 
-from distcompat.doctor.pasted import text
-from distcompat.explain import known, matching, ranks, surroundings, watchdog
-from distcompat.explain.known import Role
+from distcompat.explain import known, lines, matching, ranks, surroundings
+from distcompat.explain.known import KnownError, Role
+from distcompat.explain.lines import LONGEST_LINE, Block
 from distcompat.explain.matching import UNKNOWN_ERROR, Match
-from distcompat.explain.signs import Sign, squeezed
-from distcompat.explain.surroundings import (
-    LINES_AFTER,
-    LINES_BEFORE,
-    LONGEST_LINE,
-    OWN_LINES,
-)
+from distcompat.explain.readings import watchdog
+from distcompat.explain.readings.findings import Finding, Findings
+from distcompat.explain.readings.sides import Comparison
+from distcompat.explain.readings.stacks import Stacks
+from distcompat.explain.readings.trace import Trace
+from distcompat.explain.signs import Sign, digest_of, squeezed
+from distcompat.explain.surroundings import LINES_AFTER, LINES_BEFORE, OWN_LINES
 
-CHUNK = 1 << 18
-_OVERLAP = LONGEST_LINE
 _MOST_PROCESSES = 64
 
 _SOURCE_LINE = re.compile(r"""\braise [\w.]+\(|\bassert .{1,200}, f["']""")
@@ -34,6 +33,14 @@ _PROCESS = re.compile(
 # NCCL's lines, and those of UCX's signal handler, have a host and a pid but no rank.
 _HOST_AND_PID = re.compile(r"(?<![\w.-])([\w.-]+:\d+) ?:\d+(?: \[\d|:\d+\] Caught signal)")
 _ORDER = list(Role)
+
+
+class Standing(IntEnum):
+    """The order within one role. The watch has seen the job, and a comparison only its log."""
+
+    FINDING = 0
+    MESSAGE = 1
+    COMPARISON = 2
 
 
 @dataclass
@@ -51,14 +58,18 @@ class Sighting:
     ranks: set[int] = field(default_factory=set)
     sequel: Sequence[str] = ()
     """The lines after a general error's first, which may hold its reason."""
+    named: Sequence[int] = ()
+    """The ranks that the first line says are at fault."""
+    standing: Standing = Standing.MESSAGE
 
 
 @dataclass
 class Log:
     sightings: dict[tuple[str, bool, Role], Sighting] = field(default_factory=dict)
     timeouts: watchdog.Watchdog = field(default_factory=watchdog.Watchdog)
+    findings: list[Finding] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
     blamed_by_launcher: int | None = None
-    lines: int = 0
     size: int = 0
     """The job has at least so many ranks."""
     failed: set[int] = field(default_factory=set)
@@ -68,11 +79,11 @@ class Log:
         causes = [one for one in self.sightings.values() if one.role is Role.CAUSE]
         is_marked = any("[rank" in one.text for one in causes)
 
-        def precedence(one: Sighting) -> tuple[int, bool, bool, int]:
+        def precedence(one: Sighting) -> tuple[int, int, bool, bool, int]:
             # torch marks each error that ends a rank. So one with no mark was caught, and logged.
             was_caught = is_marked and one.rank is None and one.match.subject is UNKNOWN_ERROR
-            is_suspect = getattr(one.match.subject, "is_suspect", False)
-            return _ORDER.index(one.role), was_caught, not is_suspect, one.line
+            is_suspect = isinstance(one.match.subject, KnownError) and one.match.subject.is_suspect
+            return _ORDER.index(one.role), one.standing, was_caught, not is_suspect, one.line
 
         best: dict[str, Sighting] = {}
         for one in sorted(self.sightings.values(), key=precedence):
@@ -86,34 +97,66 @@ class Log:
 def _continues(error: Sighting, other: Sighting) -> bool:
     """Whether ``other`` is a later line of the message of ``error``."""
     is_near = 0 < other.line - error.line <= LINES_AFTER and other.rank in (error.rank, None)
-    return is_near and other.role is Role.CAUSE and not _ENDS_A_TRACEBACK.search(other.text)
+    is_a_signal = isinstance(other.match.subject, KnownError) and other.match.subject.is_a_signal
+    begins_anew = is_a_signal or _ENDS_A_TRACEBACK.search(other.text)
+    return is_near and other.role is Role.CAUSE and not begins_anew
 
 
 def read(chunks: Iterable[str]) -> Log:
-    reader = _Reader()
-    for block in _blocks(chunks):
-        reader.read(block)
-    log, sizes = reader.finish(), reader.sizes
+    reader, findings, trace, stacks = _Reader(), Findings(), Trace(), Stacks()
+    sizes = ranks.Sizes()
+    for block in lines.blocks(chunks):
+        reader.read(block, skipped=findings.read(block))
+        trace.read(block)
+        stacks.read(block)
+        sizes = ranks.Sizes(*map(max, sizes, ranks.sizes_in(block.text)))
+    log = reader.finish()
     # Numbered lines that are no ranks, such as a model's classes, look like srun's labels.
     seen = sizes.by_prefix or (sizes.by_label if log.failed else 0)
     log.timeouts.set_size(seen, sizes.stated)
     log.size = log.timeouts.size
+    log.findings = findings.distinct()
+    log.comparisons = [one for one in (trace.comparison(log.size), stacks.comparison()) if one]
+    found = [*map(_of_a_finding, findings.by_line.values())]
+    found += [_of_a_comparison(one) for one in log.comparisons if one.kind]
+    for one in found:
+        key = one.match.subject.id, one.match.is_sure, one.role
+        if key not in log.sightings or log.sightings[key].standing > one.standing:
+            log.sightings[key] = one
+        log.sightings[key].count += 1
     return log
 
 
-def _blocks(chunks: Iterable[str]) -> Iterator[str]:
-    """Whole lines, but for one that is longer than a chunk. That comes in parts which overlap."""
-    rest, is_one_line = "", True
-    for chunk in chunks:
-        whole, newline, rest = (rest + chunk).rpartition("\n")
-        is_one_line &= not newline and len(rest) <= CHUNK
-        if newline:
-            yield whole + newline
-        elif len(rest) > CHUNK:
-            yield rest
-            rest = rest[-_OVERLAP:]
-    # Elsewhere a carriage return is a progress bar's, and lines count as they do for `grep -n`.
-    yield rest.replace("\r", "\n") if is_one_line else rest
+def _of_a_finding(finding: Finding) -> Sighting:
+    """Any rank may print a finding, so it counts as a line of the ranks that it is about."""
+    error, named = known.errors()[finding.id], finding.ranks
+    return Sighting(
+        Match(error),
+        Role.WARNING if finding.is_over else error.role,
+        finding.line,
+        named[0] if len(named) == 1 else None,
+        f"distcompat: {finding.lines[0]}",
+        ranks=set(named),
+        sequel=finding.lines[1:],
+        named=named,
+        standing=Standing.FINDING,
+    )
+
+
+def _of_a_comparison(comparison: Comparison) -> Sighting:
+    error = next(error for error in known.errors().values() if error.reading == comparison.kind)
+    side = comparison.sides[0]
+    named = side.ranks if comparison.has_odd_one else []
+    return Sighting(
+        Match(error, comparison.sure),
+        error.role,
+        comparison.line,
+        named[0] if len(named) == 1 else None,
+        f"{side.who}: {side.state}",
+        ranks=set(named),
+        named=named,
+        standing=Standing.COMPARISON,
+    )
 
 
 class _Matched(NamedTuple):
@@ -143,7 +186,6 @@ class _Matched(NamedTuple):
 class _Reader:
     def __init__(self) -> None:
         self.log = Log()
-        self.sizes = ranks.Sizes()
         self._before: list[str] = []
         self._held: list[_Matched] = []
         self._backends: frozenset[str] = frozenset()
@@ -151,26 +193,25 @@ class _Reader:
         self._seen: set[str] = set()
         self._has_error = self._launcher_has_spoken = False
 
-    def read(self, block: str) -> None:
-        block = text.ESCAPES.sub("", block).replace("\xa0", " ")
-        flat, own = squeezed(block), block.split("\n")
+    def read(self, block: Block, skipped: set[int]) -> None:
+        flat, own = squeezed(block.text), block.lines
         lines, start = self._before + own, len(self._before)
-        self._backends |= surroundings.backends_in(flat)
-        self.sizes = ranks.Sizes(*map(max, self.sizes, ranks.sizes_in(block)))
+        digest = digest_of(flat)
+        self._backends |= surroundings.backends_in(digest)
         neighbours = surroundings.Neighbours(lines, self._backends)
-        for index, _, found in matching.finder().in_lines(flat):
+        for index, found in matching.finder().in_lines(flat, digest):
             line = _part_with(own[index], found[0][0])
-            if _ENDS_A_TRACEBACK.search(line) or not _SOURCE_LINE.search(line):
-                around = functools.partial(neighbours.around, start + index, line)
-                previous = lines[start + index - 1][:LONGEST_LINE] if start + index else ""
-                is_a_reason = "what():" in line or "Last error:" in previous
-                if matches := matching.matches(line, found, around):
-                    number = self.log.lines + index + 1
-                    sequel = own[index + 1 : index + 1 + LINES_AFTER]
-                    self._add(_Matched(number, line, matches, is_a_reason, sequel))
-        self._read_summary("\n".join([*self._before[-OWN_LINES:], block]))
-        self.log.lines += len(own) - 1
-        self._before = [line[:LONGEST_LINE] for line in lines[-LINES_BEFORE - 1 : -1]]
+            is_source = _SOURCE_LINE.search(line) and not _ENDS_A_TRACEBACK.search(line)
+            if index in skipped or is_source:
+                continue
+            around = functools.partial(neighbours.around, start + index, line)
+            previous = lines[start + index - 1][:LONGEST_LINE] if start + index else ""
+            is_a_reason = "what():" in line or "Last error:" in previous
+            if matches := matching.matches(line, found, around):
+                sequel = own[index + 1 : index + 1 + LINES_AFTER]
+                self._add(_Matched(block.numbers[index], line, matches, is_a_reason, sequel))
+        self._read_summary("\n".join([*self._before[-OWN_LINES:], block.text]))
+        self._before = [line[:LONGEST_LINE] for line in lines[-LINES_BEFORE:]]
 
     def _add(self, new: _Matched) -> None:
         """A general error, and whatever follows it, is held back while its reason may come."""
@@ -203,8 +244,10 @@ class _Reader:
     def _note(self, matched: _Matched) -> None:
         number, line, matches, _, sequel = matched
         rank, sightings = ranks.rank_of(line), self.log.sightings
-        if matches[0].subject.id == watchdog.ID:
+        if matches[0].role in (Role.WAITING, Role.AFTERMATH):
             self.log.timeouts.read(line, rank)
+        if (signaller := watchdog.signalled_by(line)) is not None:
+            rank = signaller
         role = None
         for match in matches:
             id = match.subject.id
@@ -215,6 +258,7 @@ class _Reader:
             key = id, match.is_sure, role
             if (sighting := sightings.get(key)) is None:
                 sighting = sightings[key] = Sighting(match, role, number, rank, line.strip())
+                sighting.named = ranks.blamed_in(line)
                 if match.role is Role.GENERAL:
                     own = (one for one in sequel if ranks.rank_of(one) in (rank, None))
                     sighting.sequel = [one[:LONGEST_LINE] for one in own]
@@ -233,13 +277,14 @@ class _Reader:
             self._failed_processes.append(process[1])
 
     def _role(self, match: Match, rank: int | None, line: str) -> Role:
-        if getattr(match.subject, "aftermath_of", "") in self._seen:
+        error = match.subject if isinstance(match.subject, KnownError) else None
+        if (error and error.aftermath_of in self._seen) or watchdog.is_hearsay(line):
             return Role.AFTERMATH
         if match.role not in (Role.CAUSE, Role.GENERAL):
             return match.role
         if _WARNING.search(line) and not _RAISED.search(line):
             return Role.WARNING
-        if rank in self.log.timeouts.calls:  # The watchdog's abort breaks whatever runs.
+        if rank in self.log.timeouts.timeouts:  # The watchdog's abort breaks whatever runs.
             return Role.AFTERMATH
         if match.subject is UNKNOWN_ERROR:
             # A rank that has failed raises more as it unwinds, and so does its parent.
@@ -248,8 +293,9 @@ class _Reader:
         # torchrun kills the ranks that linger, and lists them with the one that failed.
         if self._launcher_has_spoken and re.search(r"exitcode +:|traceback +:", line):
             return Role.SUMMARY
-        is_signal = getattr(match.subject, "is_a_signal", False)
-        return Role.AFTERMATH if is_signal and self._had_failed(rank, line) else match.role
+        if error and error.is_a_signal and self._had_failed(rank, line):
+            return Role.AFTERMATH
+        return match.role
 
     def _had_failed(self, rank: int | None, line: str) -> bool:
         if rank in self.log.failed:

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from distcompat.explain import known
-from distcompat.explain.generic import BY_ID_ONLY, GENERIC, Generic
-from distcompat.explain.known import COLLECTIVE, KnownError, Role
+from distcompat.explain.known import COLLECTIVE, Generic, KnownError, Role
 from distcompat.explain.signs import Finder, Sign
 from distcompat.explain.surroundings import BACKWARD, FRAME, IGNORED, Surroundings
 from distcompat.faults import catalogue
@@ -15,7 +14,7 @@ from distcompat.faults.fault import Fault
 
 UNKNOWN_ERROR = KnownError(
     id="other-error",
-    # The last four are often raised with no message.
+    # The last three are often raised with no message.
     signs=(
         "Error:",
         "Exception:",
@@ -23,9 +22,8 @@ UNKNOWN_ERROR = KnownError(
         "AssertionError",
         "NotImplementedError",
         "StopIteration",
-        "KeyboardInterrupt",
     ),
-    patterns=(r"[\w.](?:Error|Exception|Interrupt|Iteration)(?::|\s*$)|\bException: |what\(\):",),
+    patterns=(r"[\w.](?:Error|Exception|Iteration)(?::|\s*$)|\bException: |what\(\):",),
     meaning="An error that distcompat does not know. Start from its traceback.",
     causes=(),
     next="",
@@ -60,7 +58,7 @@ class Match(NamedTuple):
 
 def _printed() -> Iterator[Printed]:
     for fault in catalogue.BY_ID.values():
-        if fault.id not in BY_ID_ONLY:
+        if fault.id not in known.faults_by_id_only():
             yield from (Printed(fault, string) for string in fault.errors)
 
 
@@ -107,7 +105,7 @@ def _faults(
     # "input tensor has to be contiguous" is MPI's, unless it is the end of UCC's longer message.
     whole = {one for one in strings if not any(one in other for other in strings - {one})}
     printed = [one for one in _printed() if one.string in whole and one.string not in left_out]
-    found = [_fault(one.fault, GENERIC.get(one.string), near) for one in printed]
+    found = [_fault(one.fault, known.generic_strings().get(one.string), near) for one in printed]
     candidates = {match.subject.id: match for match in found if match}
     if len({one.fault.backends for one in printed}) > 1:
         for named in (near.named_here, near.named_in_log):

@@ -6,13 +6,19 @@ from typing import Generic, NamedTuple, TypeVar
 Meant = TypeVar("Meant")
 
 _IGNORED = b" \t\r\0'\"`"
+_DIGITS = b"0123456789"
 _LONGEST_GAP = 300
 _WIDTHS = (8, 4)
 
 
 def squeezed(text: str) -> bytes:
-    """Without what pasting changes: case, spaces, and quotes, whether straight or curly."""
+    """Drop what pasting changes: case, spaces, and quotes, whether straight or curly."""
     return text.encode("ascii", "ignore").lower().translate(None, _IGNORED)
+
+
+def digest_of(flat: bytes) -> bytes:
+    """Reduce a squeezed text to its distinct lines without their digits, which is far shorter."""
+    return b"\n".join(set(flat.translate(None, _DIGITS).split(b"\n")))
 
 
 class Sign(NamedTuple):
@@ -39,11 +45,12 @@ class Sign(NamedTuple):
 
 
 class Finder(Generic[Meant]):
-    """Searching for each of some 900 strings in turn is slow, and so is a regex of them all.
+    """A search for over a thousand signs at once.
 
-    So the text is first cut into words of 8 bytes. A string of 15 or more covers one of them
-    wherever it lies, and is searched for only if such a part of it is among them. Words of 4 bytes
-    do the same for shorter strings.
+    A search for each in turn would take minutes on a large log, and nearly half of them have no
+    word such as "error" by which to pick the lines. So the text's digest is first cut into words
+    of 8 bytes. A sign of 15 bytes or more covers one of them wherever it lies, and is searched for
+    only if such a part of it is among them. Words of 4 bytes do the same for shorter signs.
     """
 
     def __init__(self, signs: Iterable[tuple[Sign, Meant]]) -> None:
@@ -53,22 +60,27 @@ class Finder(Generic[Meant]):
         self._short: set[bytes] = set()
         self._by_word: dict[int, dict[int, set[bytes]]] = {width: {} for width in _WIDTHS}
         for anchor in self._by_anchor:
-            width = next((width for width in _WIDTHS if len(anchor) >= 2 * width - 1), 0)
+            letters = digest_of(anchor)
+            width = next((width for width in _WIDTHS if len(letters) >= 2 * width - 1), 0)
             for start in range(width):
-                word = _words(anchor[start:], width)[0]
+                word = _words(letters[start:], width)[0]
                 self._by_word[width].setdefault(word, set()).add(anchor)
             if not width:
                 self._short.add(anchor)
 
-    def in_lines(self, text: bytes) -> Iterator[tuple[int, bytes, list[tuple[Sign, Meant]]]]:
-        """Of a squeezed text: each such line's index, the line, and its signs in their order."""
+    def in_lines(
+        self, text: bytes, digest: bytes
+    ) -> Iterator[tuple[int, list[tuple[Sign, Meant]]]]:
+        """Yield the index of each line of a squeezed text that has signs, and those in order."""
         likely = (
             by_word[word]
             for width, by_word in self._by_word.items()
-            for word in by_word.keys() & _words(text, width)
+            for word in by_word.keys() & _words(digest, width)
         )
         anchors: dict[int, list[bytes]] = {}
         for anchor in self._short.union(*likely):
+            if digest_of(anchor) not in digest:
+                continue
             at = text.find(anchor)
             while at >= 0:
                 anchors.setdefault(text.rfind(b"\n", 0, at) + 1, []).append(anchor)
@@ -82,7 +94,7 @@ class Finder(Generic[Meant]):
                 signs = sorted(one for anchor in anchors[start] for one in self._by_anchor[anchor])
                 found = seen[line] = [(sign, meant) for _, sign, meant in signs if sign.is_in(line)]
             if found:
-                yield index, line, found
+                yield index, found
 
 
 def _words(text: bytes, width: int) -> memoryview:

@@ -10,11 +10,10 @@ from collections import defaultdict, deque
 from typing import NamedTuple
 
 from distcompat.explain import known, ranks
-from distcompat.explain.generic import GENERIC
 from distcompat.explain.known import COLLECTIVE
+from distcompat.explain.lines import LONGEST_LINE
 from distcompat.explain.signs import squeezed
 
-LONGEST_LINE = 1500
 # A traceback's innermost two frames, among the lines that other ranks print meanwhile.
 OWN_LINES, LINES_BEFORE, LINES_AFTER = 6, 200, 3
 
@@ -67,7 +66,8 @@ class _Line(NamedTuple):
 @functools.cache
 def _patterns() -> list[re.Pattern[str]]:
     wanted = {COLLECTIVE, FRAME, BACKWARD, IGNORED}
-    wanted.update(pattern for generic in GENERIC.values() for pattern in generic.beside)
+    for generic in known.generic_strings().values():
+        wanted.update(generic.beside)
     wanted.update(error.beside for error in known.errors().values() if error.beside)
     return [re.compile(pattern, re.I) for pattern in wanted]
 

@@ -1,0 +1,1 @@
+"""What the lines of many ranks show together, which no one of them does."""
