@@ -55,6 +55,7 @@ FAULTS = (
         evidence=Evidence.REPRODUCED,
         covers=coverage.layouts,
         sure_on=(),
+        silent=True,
     ),
     Fault(
         id="ccl-no-list-reduce-scatter",

@@ -116,6 +116,8 @@ class Fault:
     """Nothing repairs it, and it hangs a job or corrupts it, so distcompat says so."""
     hangs: bool = False
     """It can hang ranks whose calls match, so the watch names it when that happens."""
+    silent: bool | None = None
+    """Overrules `is_silent`: for a crash or a slowness, or a fault that only some calls refuse."""
 
     def may_affect(self, situation: Situation) -> bool:
         """Whether it does if its condition holds."""
@@ -145,6 +147,11 @@ class Fault:
     @property
     def is_repaired(self) -> bool:
         return self.covers is not None or self.patch is not None
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether it gives wrong values with no error. One with no message and no hang does."""
+        return not (self.errors or self.hangs) if self.silent is None else self.silent
 
     @property
     def affected(self) -> str:

@@ -68,6 +68,7 @@ FAULTS = (
         evidence=Evidence.SOURCE,
         covers=coverage.layouts,
         sure_on=(),
+        silent=True,
     ),
     Fault(
         id="mpi-missing-collectives",

@@ -205,6 +205,7 @@ FAULTS = (
         evidence=Evidence.SOURCE,
         covers=coverage.layouts,
         sure_on=(),
+        silent=True,
     ),
     Fault(
         id="rccl-one-rank-tail",
@@ -243,5 +244,6 @@ FAULTS = (
         evidence=Evidence.REPORT,
         covers=lambda cell: coverage.scaling_reduce_scatters(cell) and cell.dtype == "bfloat16",
         escapes_probe=True,
+        silent=False,
     ),
 )

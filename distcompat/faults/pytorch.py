@@ -77,6 +77,7 @@ FAULTS = (
         "logger.cpp",
         evidence=Evidence.REPRODUCED,
         patch=Fallback.DDP_DEBUG_RELAY,
+        silent=False,
     ),
     Fault(
         id="dtensor-uneven-mean",
@@ -136,6 +137,7 @@ FAULTS = (
             (cell.op is Op.AVG and coverage.is_integer(cell))
             or (cell.op is not None and cell.dtype not in (*coverage.COMMON_DTYPES, "int16"))
         ),
+        silent=False,
     ),
     Fault(
         id="torchcomms-bitwise-ops-as-sum",

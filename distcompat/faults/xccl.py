@@ -95,6 +95,7 @@ FAULTS = (
         covers=coverage.uneven(Collective.ALL_TO_ALL_SINGLE),
         escapes_probe=True,
         is_unsafe_to_try=True,
+        silent=False,
     ),
     Fault(
         id="xccl-no-all-gather-coalesced",
@@ -202,6 +203,7 @@ FAULTS = (
         evidence=Evidence.SOURCE,
         covers=coverage.layouts,
         sure_on=(),
+        silent=True,
     ),
     Fault(
         id="xccl-one-rank-coalesced-crash",
@@ -215,6 +217,7 @@ FAULTS = (
             cell.collective is Collective.REDUCE_SCATTER_TENSOR_COALESCED and cell.op is not None
         ),
         escapes_probe=True,
+        silent=False,
     ),
     Fault(
         id="xccl-no-split",
@@ -342,6 +345,7 @@ FAULTS = (
         cure="Unset TORCH_XCCL_BLOCKING_WAIT, or upgrade to torch 2.12.",
         link=_SOURCE.replace("2.12", "2.10"),
         evidence=Evidence.SOURCE,
+        silent=False,
     ),
     Fault(
         id="oneccl-b60-all-reduce-hang",

@@ -37,6 +37,7 @@ FAULTS = (
         link=f"{_NEURON}/998",
         evidence=Evidence.REPORT,
         warns=True,
+        silent=False,
     ),
     Fault(
         id="neuron-all-to-all-compile-error",
@@ -190,6 +191,7 @@ FAULTS = (
         cure="Install torch, torch-xla and torch-neuronx of one minor release, from AWS's index.",
         link="https://github.com/aws-neuron/aws-neuron-sdk",
         evidence=Evidence.SOURCE,
+        silent=False,
     ),
     Fault(
         id="xla-version-mismatch",
