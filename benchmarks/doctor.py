@@ -12,6 +12,7 @@ from harness import KIB, MIB, answer, join, launch, size_name, spread, table
 from distcompat.doctor.sweep import calls, orders, schedule
 
 RUNS = 3
+GATE = "--local", "--min-bandwidth", "0.01", "--max-size", "1MiB"
 
 
 def run(*flags):
@@ -38,11 +39,11 @@ def growth(max_size):
 
 def main():
     rows = []
-    for flags in ((), ("--no-probe",)):
+    for flags in ((), GATE, ("--no-probe",)):
         times, sweeps = zip(*(run(*flags) for _ in range(RUNS)), strict=True)
         taken = "{:.2f} s ({:.2f}-{:.2f})".format(*spread(times))
         command = f"`{' '.join(['distcompat doctor', *flags])}`"
-        rows.append([command, taken, "" if flags else max(sweeps, key=len)])
+        rows.append([command, taken, "" if "--no-probe" in flags else max(sweeps, key=len)])
     table("The doctor", ["Command", "Time", "Sweep"], rows)
     size = schedule.MAX_SIZE
     most = max(launch(__file__, 2, size))

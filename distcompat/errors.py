@@ -59,6 +59,12 @@ def counted(number: int, word: str) -> str:
     return f"{number} {word}" if number == 1 else f"{number} {word}s"
 
 
+def listed(words: Iterable[str], conjunction: str = "and") -> str:
+    """``"a"``, ``"a and b"`` or ``"a, b and c"``. There must be at least one word."""
+    *first, last = words
+    return f"{', '.join(first)} {conjunction} {last}" if first else last
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """``"rank 3"`` or ``"ranks 0-2, 7"``, kept short however large the job."""
     ordered = sorted(ranks)

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 from ranks import ROOT, TORCH
 from test_launchers import call
@@ -38,12 +39,13 @@ def examined(*arguments, doctor=DOCTOR, **env):
 
 
 @pytest.mark.slow
-def test_as_a_new_user_would_on_this_stack():
-    report, checks, errors = examined("--backend", "gloo", "--timeout", "110")
+def test_as_a_gate_on_this_stack_under_a_launchers_variables(tmp_path, capsys):
+    flags = "--local", "--backend", "gloo", "--min-bandwidth", "1e-12", "--timeout", "110"
+    report, checks, errors = examined(*flags, RANK="5", WORLD_SIZE="4", MASTER_PORT="none")
     has_bad_ipex = importlib.util.find_spec("intel_extension_for_pytorch") and TORCH != (2, 8)
     assert set(errors) - {"import-failed"} == ({"ipex-mismatch"} if has_bad_ipex else set())
     assert not has_bad_ipex or "no attribute 'exit'" in errors["import-failed"]
-    assert checks["sweep"] == checks["probe"] == checks["timing"] == "passed"
+    assert checks["sweep"] == checks["probe"] == checks["timing"] == checks["bandwidth"] == "passed"
     assert checks["FSDP2 gradients"] == ("passed" if TORCH >= (2, 8) else "skipped")
     assert checks["collectives across nodes"] == "skipped"
     found = {finding["id"] for finding in report["findings"]}
@@ -51,6 +53,12 @@ def test_as_a_new_user_would_on_this_stack():
     assert ("gloo-reduce-scatter-ignores-op" in found) == ((2, 3) <= TORCH < (2, 9))
     verdicts = report["capabilities"][0]["backends"][0]["verdicts"]
     assert all(row["fallbacks"] for row in verdicts if row["op"] == "PREMUL_SUM")
+    assert ("no-device" in found) == bool(torch.version.cuda and not torch.cuda.is_available())
+    if not errors:
+        (tmp_path / "report.json").write_text(json.dumps(report))
+        excused = (f"--ignore={id}" for id in found if id.startswith(("slow", "no-device")))
+        assert main(["doctor", "--from", str(tmp_path / "report.json"), "--strict", *excused]) == 0
+        assert len(capsys.readouterr().out.splitlines()) <= 40
 
 
 @one_stack
@@ -58,7 +66,9 @@ def test_without_a_probe_it_imports_no_torch_and_nothing_skipped_looks_passed():
     script = "import sys; from distcompat.cli import main; main(['doctor', '--no-probe'])\n"
     done = call(sys.executable, "-c", script + "assert 'torch' not in sys.modules")
     assert done.code == 0, done.errors
-    assert "skipped probe: --no-probe" in done.output and "\x1b" not in done.output
+    assert "No collective was checked." in " ".join(done.output.split())
+    assert re.search(r"skipped [^:]*probe[^:]*: --no-probe", done.output)
+    assert "\x1b" not in done.output
 
 
 @one_stack
@@ -81,7 +91,7 @@ def test_in_a_terminal_progress_is_one_line_that_the_report_replaces(tmp_path):
         with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
             while data := terminal.read(4096):
                 shown += data
-    progress, title, _ = shown.decode().partition("\r\x1b[Kdistcompat doctor: this machine")
+    progress, title, _ = shown.decode().partition("\r\x1b[K\x1b[31mFailed")
     assert title and re.fullmatch(r"(\r\[ *\d+ s\] import torch\.\.\.\x1b\[K)+", progress)
 
 

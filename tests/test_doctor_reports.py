@@ -80,7 +80,17 @@ def broadcast(status):
     return report(verdict("broadcast", status))
 
 
+def without_a_device(had_one):
+    """An old report, and a new one that has warned of no device."""
+    old, new = report(), report()
+    old["capabilities"][0]["backends"][0]["device"] = "cuda" if had_one else "cpu"
+    new["findings"] = [{"id": "no-device", "severity": "warning", "message": "", "fix": ""}]
+    return old, new
+
+
 CHANGES = {
+    "the devices are gone": (*without_a_device(had_one=True), 1),
+    "there never was a device": (*without_a_device(had_one=False), 0),
     "nothing": (report(), report(), 0),
     "only slower": (report(), report(speed=0.2), 0),
     "wrong at a size": (report(), report(wrong=[4 * MIB]), 1),

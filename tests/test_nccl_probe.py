@@ -16,7 +16,7 @@ from oracle import Case, failures
 from ranks import ROOT, TORCH, needs_torch, on_hosts
 
 import distcompat
-from distcompat.doctor.report import gaps
+from distcompat.plan import gaps
 
 pytestmark = on_nccl.marks
 
@@ -173,10 +173,12 @@ def python(*arguments, **keywords):
 
 
 def test_the_doctor_says_nothing_false_of_a_healthy_nccl():
-    arguments = ["--json", "--max-size", "28", "--repeats", "1", "--nproc", "2"]
-    done = python("-m", "distcompat", "doctor", *arguments)
+    arguments = ["--json", "--max-size", "28", "--repeats", "1", "--local", "--devices", "3"]
+    env = os.environ | {"FAKECUDA_DEVICES": "3"}
+    done = python("-m", "distcompat", "doctor", *arguments, env=env)
     assert done.returncode == 0, done.stdout
     report = json.loads(done.stdout)
+    assert report["sweep"]["ranks"] == 3
     assert {"name": "probe", "status": "passed", "detail": ""} in report["checks"]
     assert "nccl-gh200-ll128" not in [finding["id"] for finding in report["findings"]]
     (backend,) = report["capabilities"][0]["backends"]

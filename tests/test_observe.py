@@ -1,5 +1,7 @@
 """``DISTCOMPAT=observe``, and the report's account of this job."""
 
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -44,6 +46,7 @@ def test_it_counts_what_it_would_repair_and_every_call_stays_stock():
     assert found == run(calls_with_gaps, 2, False)[0][0] != run(calls_with_gaps, 2, True)[0][0]
     assert {"contiguous", "premul_sum", "widen"} <= data["fallback_counts"].keys()
     assert data["settings"]["observe"] and "Repairs that would have run" in text
+    assert re.match(r"Found \d+ unrepaired calls", text) and "distcompat repairs" not in text
 
 
 def mixed(rank):
@@ -92,10 +95,14 @@ def many_repairs(rank):
 
 
 @pytest.mark.stack_independent
-def test_the_report_begins_with_this_jobs_repairs_and_fits_a_screen():
+def test_a_healthy_jobs_report_begins_with_its_verdict_and_fits_a_screen():
     text, full, data = run(many_repairs, 1)[0]
     lines = text.splitlines()
-    assert lines[3].strip() == "29 x all_reduce PREMUL_SUM float32 by premul_sum at step.py:30"
+    assert text.startswith("No trouble found.") and "has tried gloo on cpu" in lines[1]
+    assert "strided tensors" in text and "distcompat repairs these" in " ".join(text.split())
+    assert not re.search(r"\d+ (refused|wrong)", text) and re.search(r"\d+ refused", full)
+    first = lines[lines.index("Repairs that ran on this rank") + 1]
+    assert first.strip() == "29 x all_reduce PREMUL_SUM float32 by premul_sum at step.py:30"
     assert len(lines) <= 24 and len(full.splitlines()) > 60 and "and 21 more" in text
     assert data["repairs"][0] == {
         "call": "all_reduce PREMUL_SUM float32",

@@ -69,7 +69,7 @@ def test_the_python():
 def test_the_doctors_output_is_real():
     ((command, *shown),) = [text.splitlines() for kind, text in BLOCKS if kind == "console"][1:]
     lines = shell(f"{command.removeprefix('$ ')} --timeout 190").splitlines()  # If it is busy.
-    assert len(lines) <= 2 * 25, "A healthy machine's report must fit two screens."
+    assert len(lines) <= 40, "A healthy machine's report must fit a screen."
 
     def steady(line):
         """Without what a busy machine changes."""

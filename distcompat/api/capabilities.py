@@ -98,10 +98,6 @@ class Capabilities:
             "notes": list(self.notes),
         }
 
-    def summaries(self) -> list[str]:
-        """A line for each backend."""
-        return [next(_lines(plan)) for plan in self.plans.values()]
-
     def __str__(self) -> str:
         lines = [line for plan in self.plans.values() for line in _lines(plan)]
         if self.notes:
@@ -145,7 +141,9 @@ def _notes(state: GroupState) -> tuple[str, ...]:
 
 
 def wrapped(text: str) -> str:
-    return textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="      ")
+    return textwrap.fill(
+        text, 100, initial_indent="  ", subsequent_indent="      ", break_on_hyphens=False
+    )
 
 
 def fallbacks_of(plan: Plan, cell: Cell) -> list[str]:

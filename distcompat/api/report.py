@@ -12,10 +12,11 @@ import torch.distributed as dist
 import distcompat
 from distcompat.api import install
 from distcompat.api.capabilities import Capabilities, capabilities, wrapped
+from distcompat.api.overview import Overview
 from distcompat.c10d import process_groups, versions
 from distcompat.environment.saved_report import SCHEMA
 from distcompat.environment.secrets import clean
-from distcompat.errors import counted
+from distcompat.errors import counted, listed
 from distcompat.groups.registry import Registry
 from distcompat.groups.repairs import RepairCount, repairs_of
 from distcompat.groups.state import GroupState
@@ -91,30 +92,58 @@ class JobReport:
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
         observes = self.settings.get("observe")
         mode = "observing" if observes else "on" if self.installed else "off"
-        yield f"distcompat is {mode} ({versions})"
+        backends = Overview(self.capabilities, bool(observes))
+        yield f"{self._verdict()} distcompat is {mode} ({versions})."
+        if self.installed:
+            yield f"{backends.scope()} {self._watch()}"
+            yield self._verification()
         if self.findings:
             yield "\nFindings"
             texts = [textwrap.indent(str(finding), "  ") for finding in self.findings]
             yield from self._first(texts, _MOST_WARNINGS)
+        if self.warnings:
+            yield "\nWarnings"
+            yield from self._first(list(map(wrapped, self.warnings)), _MOST_WARNINGS)
+        if silent := list(backends.silent_faults()):
+            yield "\nSilently wrong without distcompat"
+            yield from map(wrapped, silent)
         if self.installed:
             title = "Repairs that would have run" if observes else "Repairs that ran"
             yield f"\n{title} on this rank{'' if self.repairs else ': none'}"
             yield from self._first(list(map(str, self.repairs)), _MOST_REPAIRS)
             if counts := [f"{name}: {n:,}" for name, n in self.fallback_counts.items()]:
                 yield wrapped(f"By fallback: {', '.join(counts)}")
-            yield f"\n{self._verification()}"
             if shares := [f"rank {s.rank} {s.share:.0%} ({s.seconds:.2f} s)" for s in self.waiting]:
-                yield f"Waited for lately: {', '.join(shares)}."
-        if self.warnings:
-            yield "\nWarnings"
-            yield from self._first(list(map(wrapped, self.warnings)), _MOST_WARNINGS)
+                yield f"\nWaited for lately: {', '.join(shares)}."
         if self.is_full:
             yield from self._details()
         elif self.installed:
             yield ""
-            yield from dict.fromkeys(line for c in self.capabilities for line in c.summaries())
+            if loud := backends.loud_faults():
+                yield loud
             yield "Out of reach: C++ that calls a group itself, as inductor's cpp_wrapper does."
             yield "distcompat.report(full=True) has every verdict, patch and limit."
+
+    def _verdict(self) -> str:
+        if not self.installed:
+            return "Nothing was checked."
+        # An observed call runs as stock torch would run it.
+        missed = sum(one.times for one in self.repairs) if self.settings.get("observe") else 0
+        counts = {
+            "finding": len(self.findings),
+            "wrong result": self.verified.get("wrong", 0),
+            "unrepaired call": missed,
+            "warning": len(self.warnings),
+        }
+        found = [counted(number, word) for word, number in counts.items() if number]
+        return f"Found {listed(found)}." if found else "No trouble found."
+
+    def _watch(self) -> str:
+        if self.settings.get("watch") == "off":
+            return "The watch is off."
+        if self.watch_limit:
+            return f"The watch cannot compare the ranks: {self.watch_limit}."
+        return "The watch is on."
 
     def _first(self, lines: list[str], most: int) -> list[str]:
         if self.is_full or len(lines) <= most:

@@ -15,7 +15,7 @@ from torch.futures import Future
 
 from distcompat.environment.versions import release
 
-_VISIBILITY = (
+VISIBILITY = (
     "CUDA_VISIBLE_DEVICES",
     "HIP_VISIBLE_DEVICES",
     "ROCR_VISIBLE_DEVICES",
@@ -133,7 +133,7 @@ def identity(device_type: str, bound: torch.device | None) -> str | None:
     with contextlib.suppress(Exception):  # A vendor's module may not have the function.
         if count(device_type) == 1:
             return own  # The launcher has chosen for it.
-    return "/".join([str(device.index), *(os.environ.get(name, "") for name in _VISIBILITY)])
+    return "/".join([str(device.index), *(os.environ.get(name, "") for name in VISIBILITY)])
 
 
 def built_accelerators() -> list[str]:

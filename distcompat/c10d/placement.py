@@ -6,7 +6,7 @@ import sys
 import torch
 import torch.distributed as dist
 
-from distcompat.c10d import devices
+from distcompat.c10d import devices, no_device
 from distcompat.environment import backend_string
 from distcompat.errors import SettingsError
 from distcompat.faults.traits import traits_of
@@ -40,7 +40,8 @@ def backend_for(device_type: str) -> str:
 
 def set_device(device: torch.device) -> torch.device:
     if not devices.is_available(device.type):
-        raise SettingsError(f"This process sees no {device.type} device.")
+        why = no_device.reason(device.type)
+        raise SettingsError(f"This process sees no {device.type} device. {why}".strip())
     count, local_rank = devices.count(device.type), os.environ.get("LOCAL_RANK", "")
     if device.index is None and count > 1 and not local_rank.isdecimal():
         raise SettingsError(

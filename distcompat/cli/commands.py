@@ -12,6 +12,7 @@ from distcompat.doctor.pasted.text import MOST_MEBIBYTES
 from distcompat.doctor.sweep.schedule import MAX_SIZE, REPEATS
 
 _MOST_RANKS, _MOST_REPEATS = 64, 10_000
+_MOST_DEVICES, _MOST_GB_PER_S = 1024, 10**12
 _SIZES = range(4, (16 << 30) + 1)
 _SIZE = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,6})?) ?(?:([KMG])I?)?B?", re.IGNORECASE)
 
@@ -67,7 +68,7 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--timeout",
-        type=_seconds,
+        type=_above_zero(doctor.LONGEST_TIMEOUT),
         metavar="SECONDS",
         help=f"for all of it (default: {doctor.TIMEOUT}, and more for a longer sweep)",
     )
@@ -84,15 +85,48 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
         metavar="OLD.json",
         help="show what has changed; exit with 1 only if something became wrong or refused",
     )
-    add("--verbose", action="store_true", help="show every size, capability and known fault")
-    add("--strict", action="store_true", help="exit with 1 on warnings too")
+    add("--verbose", action="store_true", help="show every finding, check, size and capability")
+    _gate(parser.add_argument_group("as a gate for a host").add_argument)
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="print only JSON")
     formats.add_argument("--markdown", action="store_true", help="for a bug report")
+    formats.add_argument("--prometheus", action="store_true", help="for a node exporter")
     formats.add_argument(
         "--reproducer", action="store_true", help="print a torch script for the wrong results"
     )
     parser.set_defaults(command=doctor.doctor)
+
+
+def _gate(add: Callable[..., object]) -> None:
+    add(
+        "--local",
+        action="store_true",
+        help="check this host alone, with a rank for each device, even under a launcher",
+    )
+    add(
+        "--devices",
+        type=_up_to(_MOST_DEVICES),
+        metavar="N",
+        help="fail unless at least N accelerators work",
+    )
+    add(
+        "--min-bandwidth",
+        type=_above_zero(_MOST_GB_PER_S),
+        metavar="GBPS",
+        help="fail unless the all-reduce's bus bandwidth at --max-size is at least GBPS GB/s",
+    )
+    add(
+        "--strict",
+        action="store_true",
+        help="fail on warnings too, except for the backend's own faults that distcompat repairs",
+    )
+    add(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="ID",
+        help="keep this finding from deciding the exit code; may be repeated",
+    )
 
 
 def _up_to(most: int) -> Callable[[str], int]:
@@ -119,13 +153,14 @@ def _module(text: str) -> str:
     return text
 
 
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= doctor.LONGEST_TIMEOUT:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a number above 0, up to {doctor.LONGEST_TIMEOUT}"
-        )
-    return seconds
+def _above_zero(most: int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not 0 < value <= most:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0, up to {most:,}")
+        return value
+
+    return number

@@ -1,5 +1,6 @@
 """``distcompat doctor``."""
 
+import difflib
 import json
 import os
 import signal
@@ -8,65 +9,115 @@ import time
 from argparse import Namespace
 from types import FrameType
 
+from distcompat import explain
 from distcompat.cli.output import StatusLine, show
-from distcompat.doctor.checks import privacy, sources
+from distcompat.doctor.checks import gate, privacy, sources
 from distcompat.doctor.pasted.files import of_files
-from distcompat.doctor.report import markdown, render, reproducer, saved
+from distcompat.doctor.report import markdown, prometheus, render, reproducer, saved
 from distcompat.doctor.report.compare import compare
 from distcompat.doctor.report.model import DoctorReport
+from distcompat.doctor.report.verdict import Verdict
 from distcompat.doctor.run.supervisor import Supervisor, Terminated
 from distcompat.doctor.run.task import Task
 from distcompat.doctor.sweep.schedule import MAX_SIZE
-from distcompat.environment.launcher import read_launch
+from distcompat.environment.launcher import Launch, read_launch
 from distcompat.errors import InputError
 
 TIMEOUT, LONGEST_TIMEOUT = 60, 86400
 _SECONDS_A_SWEEP = 8
 """Allowed for making each call once, at every size up to `MAX_SIZE`."""
+_EXCLUDES = {
+    "--from": ("--packages", "--env", "--local", "--devices"),
+    "--packages": ("--local", "--devices", "--min-bandwidth"),
+    "--env": ("--local", "--devices", "--min-bandwidth"),
+    "--no-probe": ("--devices", "--min-bandwidth"),
+    "--compare": ("--reproducer", "--prometheus", "--devices", "--min-bandwidth", "--ignore"),
+}
+"""The options that each of these would leave unanswered."""
 
 
 def doctor(options: Namespace) -> int:
-    files = [path for path in (options.packages, options.env) if path is not None]
-    if (options.saved is not None and files) or "" in files:
-        raise InputError("Give --from alone, or --packages and --env with a file each.")
-    if [*files, options.saved, options.compare].count("-") > 1:
-        raise InputError("Standard input can stand for only one file. Give a file each.")
-    if options.compare is not None and options.reproducer:
-        raise InputError("Give either --compare or --reproducer.")
-    launch = read_launch(os.environ)
-    # `srun --pty bash` is a step with several tasks, of which only this one runs anything.
-    is_a_shell = launch and launch.launcher == "Slurm" and "SLURM_PTY_PORT" in os.environ
-    starts_ranks = not (files or options.saved is not None or options.no_probe)
-    job = launch if starts_ranks and launch and launch.rank is not None and not is_a_shell else None
-    # Before the run, so that a bad file wastes none. Only rank 0's host need have it.
+    _refuse_conflicts(options)
+    has_files = options.packages is not None or options.env is not None
+    starts_ranks = not (has_files or options.saved is not None or options.no_probe)
+    job = _job() if starts_ranks and not options.local else None
+    if job and options.devices:
+        raise InputError(
+            f"--devices counts one host's devices, and {job.launcher} has made this process a "
+            "job's rank. Add --local, and start one doctor on each host."
+        )
+    # Before the run, so that a bad file or id wastes none. Only rank 0's host need have the file.
     old = None if options.compare is None or (job and job.rank) else saved.load(options.compare)
-    status = StatusLine(is_wanted_in_a_log=not options.json)
+    shown = None if options.saved is None else saved.load(options.saved)
+    _refuse_unknown_ids(options.ignore, shown)
+    status = StatusLine(is_wanted_in_a_log=not (options.json or options.prometheus))
 
     def conclude(report: DoctorReport) -> int:
         status.clear()
+        if options.min_bandwidth:
+            gate.judge_bandwidth(report, options.min_bandwidth, bool(options.backend))
         for one in filter(None, (report, old)):
             one.remove_secrets(privacy.secrets_in(os.environ))
         return _show(report, old, options)
 
-    if options.saved is not None:
-        return conclude(saved.load(options.saved))
-    if files:
+    if shown:
+        return conclude(shown)
+    if has_files:
         return conclude(of_files(options.packages, options.env, options.backend))
+    is_alone = options.local or bool(options.devices)
     if options.no_probe:
-        return conclude(sources.of_this_machine(None, None, options.backend))
+        return conclude(sources.of_this_machine(None, None, options.backend, is_alone))
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, _terminate)
     try:
         with Supervisor(_task(options), status.tell) as supervisor:
             if job:
                 return sources.of_the_job(supervisor, job, conclude)
-            return conclude(sources.of_this_machine(supervisor, options.nproc, options.backend))
+            report = sources.of_this_machine(supervisor, options.nproc, options.backend, is_alone)
+            if options.devices:
+                gate.judge_devices(report, supervisor.ranks, options.devices)
+            return conclude(report)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Terminated:
         return 128 + signal.SIGTERM
     finally:
         status.clear()
+
+
+def _refuse_conflicts(options: Namespace) -> None:
+    values = {**vars(options), "from": options.saved}
+    given = {f"--{name.replace('_', '-')}" for name, value in values.items() if value}
+    files = [options.packages, options.env, options.saved, options.compare]
+    if "" in files:
+        raise InputError("A file's name is empty. Give a file, or - for standard input.")
+    if files.count("-") > 1:
+        raise InputError("Standard input can stand for only one file. Give a file each.")
+    for option, excluded in _EXCLUDES.items():
+        for other in excluded:
+            if {option, other} <= given:
+                raise InputError(f"{other} cannot be combined with {option}. Leave one out.")
+
+
+def _refuse_unknown_ids(ids: list[str], shown: DoctorReport | None) -> None:
+    """Refuse a mistyped id, which would otherwise show only once its finding fails a host."""
+    if not ids:
+        return
+    known = {*explain.by_id(), *(finding.id for finding in (shown.findings if shown else ()))}
+    for id in (id for id in ids if id not in known):
+        similar = difflib.get_close_matches(id[:100].lower(), known, n=1)
+        hint = f"Did you mean {similar[0]}?" if similar else "Give one id, as a report shows it."
+        raise InputError(f"--ignore: no finding has the id {id!r}. {hint}")
+
+
+def _job() -> Launch | None:
+    """Return the job of which a launcher has made this process a rank, if one has."""
+    launch = read_launch(os.environ)
+    if launch is None or launch.rank is None:
+        return None
+    # `srun --pty bash` is a step with several tasks, of which only this one runs anything.
+    is_a_shell = launch.launcher == "Slurm" and "SLURM_PTY_PORT" in os.environ
+    return None if is_a_shell else launch
 
 
 def _task(options: Namespace) -> Task:
@@ -84,7 +135,7 @@ def _show(report: DoctorReport, old: DoctorReport | None, options: Namespace) ->
     colour = (
         sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     )
-    text = render.Text(colour, options.verbose)
+    text = render.Text(colour, options.verbose, options.strict, options.ignore)
     if old is not None:
         found = compare(old, report, options.compare)
         if options.json:
@@ -92,15 +143,18 @@ def _show(report: DoctorReport, old: DoctorReport | None, options: Namespace) ->
         else:
             show((markdown if options.markdown else text).of_a_comparison(found))
         return int(found.has_regressed)
+    verdict = Verdict(report, options.strict, options.ignore)
     if options.json:
         show(json.dumps(report.to_dict(), indent=1))
+    elif options.prometheus:
+        show(prometheus.of_a_report(verdict))
     elif options.reproducer:
         show(reproducer.script(report, options.modules))
     elif options.markdown:
-        show(markdown.of_a_report(report, options.verbose))
+        show(markdown.of_a_report(verdict, options.verbose))
     else:
         show(text.of_a_report(report))
-    return report.exit_code(options.strict)
+    return report.exit_code(options.strict, options.ignore)
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:

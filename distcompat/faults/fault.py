@@ -154,6 +154,11 @@ class Fault:
         return not (self.errors or self.hangs) if self.silent is None else self.silent
 
     @property
+    def is_torchs_own(self) -> bool:
+        """Whether it lies in a feature of torch, whatever the backend and other packages are."""
+        return not self.backends and all(v.component is Component.TORCH for v in self.versions)
+
+    @property
     def affected(self) -> str:
         backend = (
             f"{' or '.join(self.backends) or 'any backend'}{self.device and ' on '}{self.device}"

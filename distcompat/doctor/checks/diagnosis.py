@@ -87,6 +87,8 @@ def _finished(report: DoctorReport, stage: str, ranks: Ranks) -> Check:
     data, detail, trouble = ranks[0].results[stage], "", ""
     if stage == Stage.DEVICE:
         detail = f"{data['backend']} on {data['device']}"
+        if any(finding.id == "no-device" for finding in report.findings):
+            trouble = f"{detail}; see no-device"
     elif stage == Stage.RENDEZVOUS:
         detail = f"{counted(data['ranks'], 'rank')} on {counted(data['nodes'], 'node')}"
         if not (ranks[0].hello or ranks[0].results[Stage.DEVICE]["has_store"]):

@@ -8,7 +8,6 @@ from distcompat.doctor.checks import privacy, variable_findings, version_finding
 from distcompat.doctor.report.model import Check, DoctorReport, Finding, Outcome, Severity
 from distcompat.environment import backend_string
 from distcompat.environment.likely_backends import likely_backends
-from distcompat.errors import counted
 from distcompat.faults import catalogue
 from distcompat.faults.traits import family, traits_of
 
@@ -35,7 +34,9 @@ def judge_versions(
 
 
 def record_versions(report: DoctorReport, found: list[Finding], backends: Collection[str]) -> None:
-    _record(report, "versions", found, f"for {', '.join(backends) or 'an unknown vendor'}")
+    _record(
+        report, "versions", found, f"against the known faults of {', '.join(backends) or 'torch'}"
+    )
     listed = {name for fault in catalogue.BY_ID.values() for name in fault.backends}
     for name in (name for name in backends if family(name) not in listed):
         report.checks.append(
@@ -59,9 +60,9 @@ def judge_variables(
 
     report.variables = privacy.that_matter(env)
     judged = {name: value for name, value in env.items() if privacy.matters(name)}
-    detail = ""
+    detail = f"{len(judged)} that matter to a job"
     if len(judged) > privacy.MOST_VARIABLES:
-        detail = f"in {len(judged)} variables, of which {privacy.MOST_VARIABLES} are shown"
+        detail += f", of which {privacy.MOST_VARIABLES} are shown"
     judged["NODE_RANK"] = env.get("NODE_RANK", "")
     setting = variable_findings.Setting(
         judged, launcher, report.versions, spans_nodes, report.variables
@@ -72,7 +73,4 @@ def judge_variables(
 def _record(report: DoctorReport, name: str, found: list[Finding], detail: str) -> None:
     report.add(*found)
     has_failed = any(finding.severity is Severity.ERROR for finding in found)
-    warnings = sum(finding.severity is Severity.WARNING for finding in found)
-    if warnings:
-        detail = f"{counted(warnings, 'warning')} {detail}".strip()
     report.checks.append(Check(name, Outcome.FAILED if has_failed else Outcome.PASSED, detail))

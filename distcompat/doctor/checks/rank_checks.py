@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import distcompat
 from distcompat.api import install
-from distcompat.c10d import hardware, process_groups, versions
+from distcompat.c10d import devices, hardware, no_device, process_groups, versions
 from distcompat.doctor.checks import cures, probe_check
 from distcompat.doctor.loading import load
 from distcompat.doctor.run import guard
@@ -57,10 +57,14 @@ class RankChecks:
         """The sweep's, on rank 0."""
 
     def facts(self) -> Data:
+        is_on_a_cpu = self._device.type == "cpu"
         return {
             "backend": self._link.backend,
             "device": self._device.type,
             "versions": versions.all_versions(self._link.names),
+            "ranks": self._size,
+            "devices": 0 if is_on_a_cpu else devices.count(self._device.type),
+            "no_device": no_device.of_this_build() if is_on_a_cpu else "",
             "spare": self._rank >= self._size,
             "has_store": self._link.has_store,
             "hardware": hardware.by_name(self._device),

@@ -5,10 +5,10 @@ import os
 import platform
 import site
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import distcompat
-from distcompat.doctor.checks import diagnosis, privacy, probe_findings, version_findings
+from distcompat.doctor.checks import diagnosis, gate, privacy, probe_findings, version_findings
 from distcompat.doctor.checks.judging import backends_of, judge_variables, judge_versions
 from distcompat.doctor.report.model import DoctorReport, Finding, Severity
 from distcompat.doctor.run.progress import Progress
@@ -28,6 +28,15 @@ _EXTENSIONS = {
     Component.CCL_BINDINGS: "oneccl_bindings_for_pytorch",
     Component.TORCH_XLA: "torch_xla",
 }
+_OF_A_JOB = (
+    "RANK",
+    "LOCAL_RANK",
+    "NODE_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+)
 _NO_PTH_FILE = Finding(
     "distcompat-off",
     Severity.WARNING,
@@ -39,11 +48,16 @@ _NO_PTH_FILE = Finding(
 
 
 def of_this_machine(
-    supervisor: Supervisor | None, size: int | None, backend: str | None
+    supervisor: Supervisor | None, size: int | None, backend: str | None, is_alone: bool = False
 ) -> DoctorReport:
-    """Without a ``supervisor``, no child is started."""
+    """Check this machine. Without a ``supervisor``, no child is started.
+
+    ``is_alone``: with a rank for each device, and with no regard to a job around it.
+    """
     report = _own_facts("this machine")
-    launch = read_launch(os.environ)
+    launch, env = read_launch(os.environ), dict(os.environ)
+    if is_alone:
+        launch, env = None, {name: value for name, value in env.items() if name not in _OF_A_JOB}
     if supervisor is None:
         diagnosis.skip_stages(report, "--no-probe")
         if Component.TORCH not in report.versions:
@@ -52,12 +66,15 @@ def of_this_machine(
                 Finding("torch-missing", Severity.ERROR, message, "Install torch 2.1 or later.")
             )
     else:
-        supervisor.start_local_ranks(size)
+        if is_alone and size is None:
+            supervisor.start_a_rank_for_each_device()
+        else:
+            supervisor.start_local_ranks(size)
         supervisor.start_imports(
             name for part, name in _EXTENSIONS.items() if part in report.versions
         )
         supervisor.watch()
-    _conclude(report, supervisor, backend, launch, launch.spans_nodes if launch else None)
+    _conclude(report, supervisor, backend, env, launch, launch.spans_nodes if launch else None)
     return report
 
 
@@ -112,7 +129,7 @@ def of_the_job(
         is_spread = nodes > 1 or len(hosts) > 1 or launch.spans_nodes or (False if nodes else None)
         report.add(*diagnosis.differences(supervisor.ranks))
         report.add(*diagnosis.garbled(supervisor.garbled, supervisor.ranks))
-        _conclude(report, supervisor, task.backend, launch, is_spread)
+        _conclude(report, supervisor, task.backend, os.environ, launch, is_spread)
         code = conclude(report)
         server.tell_all({"kind": "verdict", "code": code})
         return code
@@ -171,8 +188,6 @@ def _conditions(supervisor: Supervisor | None, spans_nodes: bool | None) -> dict
         known[Condition.MULTI_NODE] = spans_nodes
     if spans_nodes is False:
         known[Condition.GH200_LL128] = False
-    elif spans_nodes is None and known.get(Condition.GH200_LL128):
-        del known[Condition.GH200_LL128]  # This machine may be one node of several.
     return known
 
 
@@ -180,6 +195,7 @@ def _conclude(
     report: DoctorReport,
     supervisor: Supervisor | None,
     backend: str | None,
+    env: Mapping[str, str],
     launch: Launch | None,
     spans_nodes: bool | None,
 ) -> None:
@@ -196,12 +212,15 @@ def _conclude(
         cleared = probe_findings.judge_capabilities(report, probe)
     judge_versions(report, backends, _conditions(supervisor, spans_nodes), cleared, in_use)
     # With no launcher, nothing says that loopback is meant for a job of several nodes.
-    judge_variables(report, os.environ, launch.launcher if launch else None, bool(spans_nodes))
+    judge_variables(report, env, launch.launcher if launch else None, bool(spans_nodes))
     if is_switched_on() and not _starts_with_python():
         report.add(_NO_PTH_FILE)
     if supervisor:
         for module, progress in supervisor.imports.items():
             diagnosis.judge_import(report, module, progress)
+        # XLA's devices are not torch's own, and its stacks often have a CUDA build of torch.
+        if "xla" not in backends:
+            report.add(*gate.missing_devices(supervisor.ranks))
         report.add(*diagnosis.crashes(supervisor.first_crash, supervisor.losses))
         diagnosis.judge_ranks(
             report, supervisor.ranks, supervisor.was_terminated, supervisor.losses.stages

@@ -1,6 +1,7 @@
 """Findings from the versions: the catalogue's faults, and pairs that do not match. Pure."""
 
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 
 from distcompat.doctor.checks.probe_findings import TURN_ON
 from distcompat.doctor.report.model import Finding, Severity
@@ -48,11 +49,15 @@ def judge(
         # Any job may use gloo on the side. Only what a newer torch would cure silently counts then.
         has_a_fix = any(isinstance(part, Span) and part.fixed for part in fault.versions)
         on_the_side = situation is None and has_a_fix and not fault.errors
-        if situation and in_use and situation.backend not in in_use and not fault.versions:
+        is_unused = bool(situation and in_use and situation.backend not in in_use)
+        if is_unused and not fault.versions:
             continue
         situation = gloo if on_the_side and fault.may_affect(gloo) else situation
         if situation and fault.id not in cleared and _is_worth_saying(fault, situation, known):
-            yield finding_of(fault, situation, known, on_the_side)
+            finding = finding_of(fault, situation, known, on_the_side)
+            if is_unused and fault.backends and finding.severity is Severity.WARNING:
+                finding = replace(finding, severity=Severity.INFO)
+            yield finding
     if Component.IPEX in versions:
         yield Finding(
             "ipex-end-of-life",
@@ -117,11 +122,9 @@ def finding_of(
 ) -> Finding:
     holds = fault.when is None or known.get(fault.when, False)
     certain = fault.is_certain(situation)
-    severity = (
-        Severity.WARNING if fault.is_repaired or fault.versions or fault.warns else Severity.INFO
-    )
-    if fault.when is Condition.NN_FUNCTIONAL:  # Every stack has it, and few scripts meet it.
-        severity = Severity.INFO
+    severity = Severity.INFO
+    if not on_the_side and _is_a_warning(fault, known):
+        severity = Severity.WARNING
     is_hang = fault.warns and fault.when is Condition.MULTI_NODE and holds and certain
     if is_hang or any(isinstance(part, Mismatch) for part in fault.versions):
         severity = Severity.ERROR
@@ -145,6 +148,19 @@ def finding_of(
     is_repaired = fault.is_repaired and not _is_too_old(situation.versions)
     fix = f"{TURN_ON} Without it: {fault.cure}" if is_repaired else fault.cure
     return Finding(fault.id, severity, message, fix, is_repaired, fault.link)
+
+
+def _is_a_warning(fault: Fault, known: Known) -> bool:
+    """Whether an ordinary job may meet it unawares. The other faults are notes."""
+    if fault.is_torchs_own:
+        return False
+    if not fault.backends:  # A package is unfit for this torch.
+        return True
+    if fault.is_repaired:
+        return fault.is_silent
+    # Most jobs have several nodes. Few have any other condition, such as one model of GPU.
+    is_met = fault.when is Condition.MULTI_NODE or (fault.when and known.get(fault.when))
+    return fault.warns and bool(is_met)
 
 
 def oneccl_copies(copies: Mapping[str, str]) -> Iterator[Finding]:

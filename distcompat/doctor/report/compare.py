@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from distcompat.doctor.report import triage
 from distcompat.doctor.report.model import DoctorReport, Finding, Severity
 from distcompat.doctor.sweep import table
 from distcompat.doctor.sweep.table import Row, size_text
 from distcompat.errors import counted
+from distcompat.faults import catalogue
 
 _ABSENT = "absent"
 _NOTICEABLE = 0.1
@@ -166,10 +168,15 @@ def _findings(old: DoctorReport, new: DoctorReport) -> Iterator[Change]:
         return {finding.id: finding for finding in reversed(ordered)}
 
     before, now = worst(old), worst(new)
-    for id in sorted(before | now):
+    sections = triage.sort(new).values()
+    weightiest_first = [finding.id for section in sections for finding in section]
+    for id in dict.fromkeys([*weightiest_first, *before]):
         states = [str(side[id].severity) if id in side else _ABSENT for side in (before, now)]
-        if states[0] != states[1]:
+        # A known fault that is only ranked differently is no news.
+        is_reranked = id in catalogue.BY_ID and set(states) == {Severity.WARNING, Severity.INFO}
+        if states[0] != states[1] and not is_reranked:
             is_worse = states[1] == Severity.ERROR and id in _NO_CALL_WORKS
+            is_worse |= id == "no-device" and any(kind != "cpu" for _, kind, _ in old.verdicts())
             what = f"{id} ({now[id].message})" if id in now and now[id].message else id
             yield Change(what, states[0], states[1], is_worse)
 

@@ -1,21 +1,24 @@
 """A report for a bug tracker. Nothing that a file or a child wrote is read as markup."""
 
+import itertools
 import re
 from collections.abc import Iterable
 
-from distcompat.doctor.report import matrix, tables
+from distcompat.doctor.report import matrix, tables, triage
 from distcompat.doctor.report.compare import Comparison
-from distcompat.doctor.report.model import DoctorReport
 from distcompat.doctor.report.render import safe
+from distcompat.doctor.report.verdict import Verdict
 
 _MARKUP = re.compile(r"([\\`*_\[\]<>|&~#@$!])")
 
 
-def of_a_report(report: DoctorReport, is_verbose: bool) -> str:
-    lines = [f"## distcompat doctor: {_cell(report.source)}", "", tables.summary(report)]
+def of_a_report(verdict: Verdict, is_verbose: bool) -> str:
+    report = verdict.report
+    lines = [f"## distcompat doctor: {_cell(report.source)}", "", _cell(verdict)]
+    weightiest_first = itertools.chain(*triage.sort(report).values())
     findings = (
         (f.severity, f.id, f.message, "yes" if f.repaired else "no", f"{fix} {own}")
-        for cure, group in tables.by_cure(report.findings).items()
+        for cure, group in tables.by_cure(weightiest_first).items()
         for index, (f, own) in enumerate(group)
         for fix in ["As above." if index and cure else cure]
     )

@@ -8,7 +8,10 @@ from typing import Any
 from distcompat.doctor.sweep.table import Sweep
 from distcompat.environment.saved_report import SCHEMA
 from distcompat.environment.secrets import clean
+from distcompat.faults import catalogue
 from distcompat.plan.cells import Name
+
+_MEASURED_GAPS = ("backend-gaps", "wrong-values")
 
 
 class Severity(Name):
@@ -32,6 +35,12 @@ class Finding:
     repaired: bool = False
     """Whether distcompat repairs it."""
     link: str = ""
+
+    @property
+    def is_routine(self) -> bool:
+        """Whether distcompat repairs it, and a healthy host with the same releases has it too."""
+        is_in_the_catalogue = bool(self.link)
+        return self.repaired and (is_in_the_catalogue or self.id in _MEASURED_GAPS)
 
 
 @dataclass(frozen=True)
@@ -76,8 +85,18 @@ class DoctorReport:
     def count(self, severity: Severity) -> int:
         return sum(finding.severity is severity for finding in self.findings)
 
-    def exit_code(self, strict: bool) -> int:
-        return int(bool(self.count(Severity.ERROR) or (strict and self.count(Severity.WARNING))))
+    def deciding(self, severity: Severity, ignored: Collection[str]) -> list[Finding]:
+        """List the findings of a severity that may decide the exit code."""
+        return [
+            finding
+            for finding in self.findings
+            if finding.severity is severity and finding.id not in ignored
+            if severity is Severity.ERROR or not finding.is_routine
+        ]
+
+    def exit_code(self, strict: bool, ignored: Collection[str] = ()) -> int:
+        failing = [Severity.ERROR, Severity.WARNING] if strict else [Severity.ERROR]
+        return int(any(self.deciding(severity, ignored) for severity in failing))
 
     def remove_secrets(self, known: Collection[str]) -> None:
         """Clean all the text that it quotes: a rank's error or a saved report may hold anything."""
@@ -85,7 +104,8 @@ class DoctorReport:
         self.source = cleaned(self.source)
         self.variables = {name: clean(value) for name, value in self.variables.items()}
         self.findings = [
-            replace(one, message=cleaned(one.message), fix=clean(one.fix)) for one in self.findings
+            replace(one, message=cleaned(one.message), fix=_cleaned_fix(one))
+            for one in self.findings
         ]
         self.checks = [replace(check, detail=cleaned(check.detail)) for check in self.checks]
         self.tracebacks = {name: cleaned(text) for name, text in self.tracebacks.items()}
@@ -106,3 +126,9 @@ class DoctorReport:
         """For each backend: its name, its device type and its verdicts."""
         for backend in (backend for group in self.capabilities for backend in group["backends"]):
             yield backend["backend"], backend["device"], backend["verdicts"]
+
+
+def _cleaned_fix(finding: Finding) -> str:
+    """Leave the catalogue's own cure alone: one of them sets a variable that ends in TOKEN."""
+    fault = catalogue.BY_ID.get(finding.id)
+    return finding.fix if fault and finding.fix == fault.cure else clean(finding.fix)

@@ -4,12 +4,14 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from distcompat.doctor.report import matrix
-from distcompat.doctor.report.model import DoctorReport, Finding, Outcome, Severity, Timing
+from distcompat.doctor.report.model import Check, DoctorReport, Finding, Outcome, Timing
+from distcompat.doctor.run.stages import Stage
 from distcompat.doctor.sweep import table
 from distcompat.doctor.sweep.table import Row, Sweep, size_text
 from distcompat.errors import counted
 
 _MOST_TIMINGS = 8
+_SAID_IN_THE_VERDICT = ("versions", "variables", Stage.DEVICE, Stage.RENDEZVOUS, Stage.FSDP2)
 
 
 class Table(NamedTuple):
@@ -81,6 +83,17 @@ def matrices(report: DoctorReport) -> Iterator[tuple[str, dict[str, tuple[list[s
         yield f"Capabilities of {backend} on {device}", matrix.rows(verdicts)
 
 
+def joined(checks: Iterable[Check]) -> list[Check]:
+    """Join the checks that ended alike, failures first. The verdict has the details left out."""
+    alike: dict[tuple[Outcome, str], list[str]] = {}
+    for check in checks:
+        is_plain = check.status is not Outcome.SKIPPED and check.name in _SAID_IN_THE_VERDICT
+        alike.setdefault((check.status, "" if is_plain else check.detail), []).append(check.name)
+    found = [Check(", ".join(names), status, detail) for (status, detail), names in alike.items()]
+    order = Outcome.FAILED, Outcome.PASSED, Outcome.SKIPPED
+    return sorted(found, key=lambda check: order.index(check.status))
+
+
 def by_cure(findings: Iterable[Finding]) -> dict[str, list[tuple[Finding, str]]]:
     """Each cure once, with its findings and what else would cure each of those.
 
@@ -93,13 +106,3 @@ def by_cure(findings: Iterable[Finding]) -> dict[str, list[tuple[Finding, str]]]
         )
         groups.setdefault(shared + stop.strip(), []).append((finding, own))
     return groups
-
-
-def summary(report: DoctorReport) -> str:
-    repaired = sum(one.repaired and one.severity is not Severity.INFO for one in report.findings)
-    skipped = sum(check.status is Outcome.SKIPPED for check in report.checks)
-    return (
-        f"{counted(report.count(Severity.ERROR), 'error')}, "
-        f"{counted(report.count(Severity.WARNING), 'warning')} (distcompat repairs {repaired}), "
-        f"{counted(skipped, 'check')} skipped."
-    )

@@ -43,7 +43,10 @@ class Connection:
             self.size = 1  # MPI's ranks come from its launcher.
         self.device = torch.device(kind)
         if kind != "cpu":
-            if task.may_shrink:
+            if task.takes_every_device and self.has_store:
+                self.size = max(1, devices.count(kind))
+                os.environ.update(WORLD_SIZE=str(self.size), LOCAL_WORLD_SIZE=str(self.size))
+            elif task.may_shrink:
                 self.size = min(self.size, max(1, devices.count(kind)))
             if self.rank < self.size:
                 self.device = placement.set_device(self.device)

@@ -35,6 +35,7 @@ _OF_A_LAUNCHER = (
     "MPI_LOCAL",
     "SLURM_",
     "GROUP_RANK",
+    "NCCL_COMM_ID",
 )
 
 
@@ -91,9 +92,26 @@ class Supervisor:
         if os.path.exists("/sys/class/net/lo"):
             env.setdefault("GLOO_SOCKET_IFNAME", "lo")
         for rank in range(size or 2):
-            self.ranks[rank] = Progress(socket.gethostname())
-            self._environments[rank] = env | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            self._start(rank)
+            self._start_local_rank(rank, env)
+
+    def start_a_rank_for_each_device(self) -> None:
+        """Start two ranks, as on a CPU, and the rest once rank 0 has counted the devices."""
+        self.task = replace(self.task, takes_every_device=True)
+        self.start_local_ranks(None)
+        first = self.ranks[0]
+        while Stage.DEVICE not in first.results and not first.is_over:
+            if time.monotonic() > self.task.deadline:
+                return
+            self._listen(None)
+            if first.stage:
+                self.tell(first.stage, "")
+        for rank in range(len(self.ranks), first.results.get(Stage.DEVICE, {}).get("ranks", 0)):
+            self._start_local_rank(rank, self._environments[0])
+
+    def _start_local_rank(self, rank: int, env: Mapping[str, str]) -> None:
+        self.ranks[rank] = Progress(socket.gethostname())
+        self._environments[rank] = {**env, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+        self._start(rank)
 
     def ask_mpi(self) -> Progress:
         self.tell("asking MPI for the ranks", "")

@@ -21,6 +21,8 @@ class Task:
     is_local: bool = False
     """The doctor has started all the ranks itself."""
     may_shrink: bool = False
+    takes_every_device: bool = False
+    """On accelerators, there is a rank for each device, whatever WORLD_SIZE says."""
     attempt: int = 0
     """Each abort begins another, and the rest is about that."""
     left_out: list[Any] = field(default_factory=list)

@@ -6,7 +6,8 @@ from typing import Any
 from distcompat.errors import counted
 from distcompat.plan.cells import DTYPES, Kind
 
-_STATUSES = {"silently wrong": ("wrong",), "refused or unsafe": ("refused", "distrusted")}
+SILENT = "silently wrong"
+_STATUSES = {SILENT: ("wrong",), "refused or unsafe": ("refused", "distrusted")}
 _TRAITS = {"stacked": "stacked parts", "uneven": "uneven parts", "subgroup": "subgroups"}
 _MOST_TOPICS = 6
 _USUAL = 20
@@ -24,10 +25,10 @@ def summary(verdicts: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
             ]
             if rows:
                 outcome = "repaired" if is_repaired else "not repaired"
-                yield f"{words}, {outcome}", _listed(rows, verdicts)
+                yield f"{words}, {outcome}", named(rows, verdicts)
 
 
-def _listed(rows: list[dict[str, Any]], verdicts: list[dict[str, Any]]) -> str:
+def named(rows: list[dict[str, Any]], verdicts: list[dict[str, Any]]) -> str:
     """Name the widest topics in which every call is a gap, until they cover the rows."""
     others = [row for row in verdicts if row["status"] in ("native", "untested")]
     working = {topic for row in others for topic in _topics(row)}
