@@ -121,7 +121,7 @@ def test_a_report_that_a_job_saved_opens_too(tmp_path, capsys):
     repair = {"call": "all_reduce AVG", "fallbacks": ["avg"], "line": "train.py:7", "times": 3}
     busy = distcompat.report().to_dict() | {"repairs": [repair], "verified": {"wrong": 2}}
     (tmp_path / "report.json").write_text(json.dumps(busy))
-    main(["doctor", "--from", str(tmp_path / "report.json"), "--verbose"])
+    assert main(["doctor", "--from", str(tmp_path / "report.json"), "--verbose"]) == 1
     text = " ".join(capsys.readouterr().out.split())
     assert "3 x all_reduce AVG by avg at train.py:7" in text and "failed verify: wrong: 2" in text
 

@@ -7,6 +7,7 @@ from distcompat.doctor.pasted import text
 from distcompat.doctor.report import forms
 from distcompat.doctor.report.model import Check, DoctorReport, Finding, Outcome, Severity
 from distcompat.environment import saved_report
+from distcompat.errors import counted
 
 
 def load(path: str) -> DoctorReport:
@@ -54,6 +55,10 @@ def _of_a_job(saved: forms.OfAJob) -> DoctorReport:
     if totals := [f"{key}: {n}" for key, n in vars(saved.verified).items() if isinstance(n, int)]:
         status = Outcome.FAILED if saved.verified.wrong else Outcome.PASSED
         report.checks.append(Check("verify", status, ", ".join(totals)))
+    if saved.verified.wrong:
+        message = f"Verifying found {counted(saved.verified.wrong, 'wrong result')} in this job."
+        fix = "Run the doctor on the job's ranks, to find the rank, host or link at fault."
+        report.add(Finding("wrong-values", Severity.ERROR, message, fix))
     return report
 
 

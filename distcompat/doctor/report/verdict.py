@@ -59,9 +59,11 @@ class Verdict:
             met = ran.get(Stage.RENDEZVOUS)
             ranks = f", with {met.detail}" if met and met.detail else ""
             parts.append(f"the collectives of {listed(dict.fromkeys(backends))}{ranks}")
+        elif "verify" in ran:
+            parts.append("the calls that the job verified")
         if parts:
             yield f"Checked {listed(parts)}."
-        if not backends:
+        if not backends and "verify" not in ran:
             yield "No collective was checked."
 
     def _silent(self) -> str:
