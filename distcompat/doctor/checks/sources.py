@@ -218,9 +218,7 @@ def _conclude(
     if supervisor:
         for module, progress in supervisor.imports.items():
             diagnosis.judge_import(report, module, progress)
-        # XLA's devices are not torch's own, and its stacks often have a CUDA build of torch.
-        if "xla" not in backends:
-            report.add(*gate.missing_devices(supervisor.ranks))
+        report.add(*gate.missing_devices(supervisor.ranks))
         report.add(*diagnosis.crashes(supervisor.first_crash, supervisor.losses))
         diagnosis.judge_ranks(
             report, supervisor.ranks, supervisor.was_terminated, supervisor.losses.stages

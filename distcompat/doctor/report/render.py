@@ -12,7 +12,6 @@ from distcompat.doctor.report.model import DoctorReport, Finding, Outcome, Sever
 from distcompat.doctor.report.triage import Section
 from distcompat.doctor.report.verdict import Verdict
 from distcompat.errors import listed
-from distcompat.faults.fault import Fault
 from distcompat.plan import gaps
 
 WIDTH, HEIGHT = 80, 40
@@ -242,19 +241,3 @@ def _fitting(drafts: Iterable[list[str]]) -> str:
     """Take the first draft that fits a screen, or else the last, which is the shortest."""
     drafts = list(drafts)
     return "\n".join(next((lines for lines in drafts if len(lines) <= HEIGHT), drafts[-1]))
-
-
-def explanation(fault: Fault, line: int | None = None) -> str:
-    does = "repairs it: add `import distcompat.auto`." if fault.is_repaired else "cannot repair it."
-    rows = {
-        "Cause": fault.symptom,
-        "Affected": fault.affected,
-        "distcompat": does,
-        "Cure": fault.cure,
-        "Evidence": str(fault.evidence),
-    }
-    lines = [fault.id + (f" (first on line {line})" if line else "")]
-    lines += [
-        row for title, text in rows.items() for row in wrapped(text, f"  {title:12}", " " * 14)
-    ]
-    return "\n".join([*lines, f"  {fault.link}"])
