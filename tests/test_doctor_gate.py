@@ -130,10 +130,9 @@ def test_an_accelerators_build_says_why_it_has_no_device(monkeypatch):
         monkeypatch.setattr(torch.version, name, None, raising=False)
     assert no_device.of_this_build() == ""
     monkeypatch.setattr(torch.version, "cuda", "12.8")
-    assert no_device.of_this_build().startswith(
-        f"{NO_GPU} Starting one raises RuntimeError: The driver is too old. "
-        "CUDA_VISIBLE_DEVICES is set to ''."
-    )
+    why = no_device.of_this_build()
+    assert why.startswith(f"{NO_GPU} CUDA_VISIBLE_DEVICES is set to ''.")
+    assert why.endswith("Starting one raises RuntimeError: The driver is too old.")
     monkeypatch.setattr(no_device.devices, "is_available", lambda kind: True)
     assert no_device.of_this_build() == ""
 

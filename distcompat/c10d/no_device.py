@@ -17,22 +17,21 @@ def of_this_build() -> str:
 
 
 def reason(device_type: str) -> str:
-    """Give the runtime's own words for the lack of a device, and the variables that hide some.
+    """Name the variables that may hide the devices, and give the runtime's own error.
 
     Call it only where no device is available, since it tries to start one.
     """
-    sentences = []
+    sentences = [
+        f"{name} is set to {os.environ[name]!r}."
+        for name in devices.VISIBILITY
+        if name in os.environ
+    ]
     try:
         vars(torch)[device_type].init()
     except (KeyError, AttributeError):  # A vendor's module that has no such function.
         pass
     except Exception as error:
         sentences.append(f"Starting one raises {summarize(error).rstrip('.')}.")
-    sentences += [
-        f"{name} is set to {os.environ[name]!r}."
-        for name in devices.VISIBILITY
-        if name in os.environ
-    ]
     return " ".join(sentences)
 
 
