@@ -13,7 +13,8 @@ from harness import table
 MEBIBYTE = 1 << 20
 TIMEOUT = (
     "[rank{}]:[E1 ProcessGroupNCCL.cpp:1] Watchdog caught collective operation timeout: "
-    "WorkNCCL(SeqNum=8, OpType=ALLREDUCE, NumelIn=4, NumelOut=4, Timeout(ms)=600000)\n"
+    "WorkNCCL(SeqNum=8, OpType=ALLREDUCE, NumelIn=4, NumelOut=4, Timeout(ms)=600000) ran for "
+    "600010 milliseconds before timing out.\n"
 )
 TRACE = (
     "node{0}:41{0}:41{0} [0] NCCL INFO AllReduce: opCount {1:x} sendbuff 0x7f0000100000 recvbuff "

@@ -289,6 +289,12 @@ def test_unmarked_dumps_are_named_by_a_heading_a_process_or_a_line():
     assert sides([f"0: {row}" for row in dumps])[0][0] == "the stack at line 21"
 
 
+def test_a_dump_into_which_another_process_wrote_is_left_out():
+    garbled = faulthandler(WAITING, 2)
+    garbled[-2] = '  File "/job/train.py"  File ", line 14'
+    assert sides(faulthandler(WAITING) + garbled) == []
+
+
 def test_of_two_ranks_the_one_outside_a_collective_is_the_odd_one():
     assert first(mixed("{}: ", faulthandler(WAITING), faulthandler(LOADING)))[1] == 1
     elsewhere = [("/job/train.py", 40, "<module>"), *WAITING[1:]]

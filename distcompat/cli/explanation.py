@@ -40,8 +40,9 @@ def as_text(found: Explanation, is_log: bool) -> str:
         parts.append(["The watchdog's reports", *(row for s in sentences for row in wrapped(s))])
     parts.append(list(_doubts(full)))
     parts += [list(_answer(one)) for one in full]
+    shown = {lead.line, *(finding.line for finding in found.findings[-_MOST_FINDINGS:])}
     for role, title in _TITLES.items():
-        others = [one for one in found.answers if one.role is role and one.line != lead.line]
+        others = [one for one in found.answers if one.role is role and one.line not in shown]
         if others:
             parts.append([title, *(row for one in others for row in _in_brief(one))])
     if any(one.is_known and one.line != lead.line for one in found.answers):

@@ -1,6 +1,7 @@
 """From a log's text to the lines that its ranks wrote, whatever a terminal or a pipe did."""
 
 import itertools
+import operator
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -25,7 +26,9 @@ _BEGINNING = re.compile(
 )
 _MID_SENTENCE = re.compile(r" ?[a-z_]+(?:[ ,=(]|\.?$)")
 # The watchdog's messages end in a full stop or a call's number, so one that does not was cut.
-_CUT_REPORT = re.compile(r"(?:NCCL\.cpp:\d+\]|WorkNCCL\()(?!.*(?:\.|completed work: -?\d+)$)")
+_CUT_REPORT = re.compile(
+    r"(?:NCCL\.cpp:\d+\]|WorkNCCL\()(?!.{0,1500}(?:\.|completed work: -?\d+) *$)"
+)
 
 
 class _Wrapping(NamedTuple):
@@ -58,7 +61,8 @@ def blocks(chunks: Iterable[str]) -> Iterator[Block]:
         rows = text.removesuffix("\n").split("\n")
         wrapping = _wrapping(rows)
         is_mixed = max(map(str.count, rows, itertools.repeat("[rank"))) > 1
-        if wrapping or is_mixed or "NCCL.cpp" in text or "WorkNCCL" in text:
+        is_cut = "NCCL" in text and any(_CUT_REPORT.search(row) for row in rows if "NCCL" in row)
+        if wrapping or is_mixed or is_cut:
             yield _mended(rows, first, wrapping)
         else:
             yield Block(rows, range(first, first + len(rows)), text)
@@ -97,11 +101,12 @@ def _last_beginning(text: str) -> int:
 
 def _wrapping(rows: list[str]) -> _Wrapping | None:
     """Tell how the rows were wrapped, if they were. Most of the widest then go on in the next."""
-    width = max(map(len, rows))
+    lengths = list(map(len, rows))
+    width = max(lengths)
     if width not in _TERMINAL_WIDTHS:
         return None
-    pairs = (pair for pair in itertools.pairwise(rows) if len(pair[0]) > width - _LONG_WORD)
-    widest = list(itertools.islice(pairs, 100))
+    is_wide = map(operator.gt, lengths, itertools.repeat(width - _LONG_WORD))
+    widest = list(itertools.islice(itertools.compress(itertools.pairwise(rows), is_wide), 100))
     broken = [pair for pair in widest if _may_go_on(*pair)]
     # Every text has a widest row, so a single one proves nothing unless it ends in mid-sentence.
     is_chance = len(broken) == 1 and not _MID_SENTENCE.match(broken[0][1])

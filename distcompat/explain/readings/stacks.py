@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,13 +13,12 @@ from distcompat.explain.readings.sides import Comparison, Process, sides_of
 
 _MOST_PROCESSES, _MOST_FRAMES = 1 << 13, 500
 
-_OPENINGS = ("most recent call", "Python v", '"MainThread"', "Fatal Python error")
-_LINES_OF_A_HEADING = 3
+_OPENINGS = ("most recent call", '"MainThread"', "Fatal Python error")
+_LINES_OF_A_HEADING = 6
 _TRACEBACK = "Traceback (most recent call last):"
 _CHAINED = ("During handling of the above", "The above exception was the direct cause")
 _THREAD = re.compile(r"(?:[Tt]hread (0x\w+)(?: \[.*\])?|Stack) \(most recent call first\):")
-_SPIED_PROCESS = re.compile(r"Process (\d+): ")
-_SPIED_THREAD = re.compile(r'Thread \w+ \([\w+]+\): "MainThread"')
+_SPIED_THREAD = re.compile(r'Thread (\w+) \([\w+]+\): "MainThread"')
 _HEADING = re.compile(r"\W*rank[ =:_]*(\d{1,6})(?: \(.*\))?\W*$", re.I)
 _FRAME = re.compile(r' *File "(?P<file>[^"]+)", line (?P<line>\d+),? in (?P<function>\S+)')
 _SPIED_FRAME = re.compile(r"\s+(?P<function>\S+) \((?P<file>[^()]+\.py|<[\w .]+>):(?P<line>\d+)\)")
@@ -79,13 +78,14 @@ class _Writer:
     is_garbled: bool = False
     has_crashed: bool = False
     process: str = ""
+    """What tells the latest stack's process from the others under this mark."""
     heading: int | None = None
     """The rank in a heading such as `== rank 3 ==`."""
 
 
 class Stacks:
     def __init__(self) -> None:
-        self._writers: dict[str, _Writer] = {}
+        self._writers: defaultdict[str, _Writer] = defaultdict(_Writer)
         self._open: set[str] = set()
         """The marks under which a stack is being read."""
         self._dumps: dict[tuple[str, int | None, str], _Stack] = {}
@@ -101,14 +101,12 @@ class Stacks:
             if words in line
             for at in range(index - _LINES_OF_A_HEADING, index + 1)
         }
-        for index, line in enumerate(block.lines if near or self._open else ()):
-            if self._open or index in near:
-                margin, rest = ranks.split_margin(line[:LONGEST_LINE])
-                margin = margin.strip()
-                if margin not in self._writers and len(self._writers) < _MOST_PROCESSES:
-                    self._writers[margin] = _Writer()
-                if writer := self._writers.get(margin):
-                    self._read_line(margin, writer, rest, block.numbers[index])
+        index = 0
+        for start in sorted({0, *near}):
+            index = max(index, start)
+            while index < len(block.lines) and (self._open or index in near):
+                self._read_line(block.lines[index][:LONGEST_LINE], block.numbers[index])
+                index += 1
         self._end_all(before=block.numbers[0])
 
     def _end_all(self, before: int) -> None:
@@ -117,7 +115,12 @@ class Stacks:
             if self._writers[margin].start < before:
                 self._end(margin, self._writers[margin], "")
 
-    def _read_line(self, margin: str, writer: _Writer, line: str, number: int) -> None:
+    def _read_line(self, line: str, number: int) -> None:
+        margin, line = ranks.split_margin(line)
+        margin = margin.strip()
+        if margin not in self._writers and len(self._writers) == _MOST_PROCESSES:
+            return
+        writer = self._writers[margin]
         if writer.start:
             if frame := _FRAME.match(line) or _SPIED_FRAME.match(line):
                 file = _INSTALLED.sub("", frame["file"].replace("\\", "/"), count=1)
@@ -125,16 +128,16 @@ class Stacks:
                 writer.frames.append(_Frame(file, frame["line"], function))
                 del writer.frames[_MOST_FRAMES:]
                 return
+            # A frame that cannot be read was cut, or another process wrote into it.
+            writer.is_garbled |= line.startswith("  File ")
             # Source, a local variable or a native frame.
             if line.startswith(("  ", "\t")) or (writer.is_a_traceback and not line.strip()):
                 return
             self._end(margin, writer, line)
-        if process := _SPIED_PROCESS.match(line):
-            writer.process = f"process {process[1]}"
-        elif thread := _THREAD.search(line):
+        if thread := _THREAD.search(line) or _SPIED_THREAD.match(line):
             writer.start, writer.is_a_traceback, writer.process = number, False, thread[1] or ""
-        elif _SPIED_THREAD.match(line) or _TRACEBACK in line:
-            writer.start, writer.is_a_traceback = number, _TRACEBACK in line
+        elif _TRACEBACK in line:
+            writer.start, writer.is_a_traceback = number, True
             writer.is_garbled |= line.count(_TRACEBACK) > 1
         elif heading := _HEADING.match(line):
             writer.heading = int(heading[1])
@@ -160,7 +163,7 @@ class Stacks:
             is_a_thread = bool(frames) and frames[-1].function.endswith("_bootstrap")
             writer.is_garbled = bool(_THREAD.search(last_line)) and not (is_whole or is_a_thread)
             is_a_snapshot = not writer.has_crashed
-            is_wanted = is_whole or writer.process.startswith("process")
+            is_wanted = is_whole or writer.process.isdecimal()
         place = _place(frames) if is_wanted and not was_garbled else None
         if place is None:
             return
@@ -172,7 +175,9 @@ class Stacks:
             # With no mark, each traceback may be another process's.
             writer.process = process = "" if margin else str(start)
             stacks = self._tracebacks
-        name = process if process.startswith("process") else f"the stack at line {start}"
+        name = f"the stack at line {start}"
+        if process.isdecimal() and not writer.is_a_traceback:
+            name = f"process {process}"  # On Linux, a main thread has its process's id.
         if len(stacks) < _MOST_PROCESSES:
             stacks[margin, rank, process] = _Stack(place, rank, name, start, is_a_snapshot)
 

@@ -76,9 +76,11 @@ class Trace:
         self._has_the_start = False
 
     def read(self, block: Block) -> None:
+        if "NCCL " not in block.text:
+            return
         if not self._kinds and "NCCL version" in block.text.partition("opCount")[0]:
             self._has_the_start = True
-        if "NCCL INFO" not in block.text:
+        if "nranks" not in block.text:
             return
         for number, line in zip(block.numbers, block.lines, strict=True):
             if "nranks" not in line or not (device := _DEVICE.search(line)):
