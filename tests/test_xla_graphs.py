@@ -11,6 +11,8 @@ from test_xla import CROSSED, hlo, on_device, xla
 
 import distcompat
 
+WITHOUT_THE_GUARD = {"DISTCOMPAT_SKIP": "xla_token"}
+
 
 def graphs(rank):
     """A pending graph with a collective in it, from before distcompat has seen a call."""
@@ -36,7 +38,7 @@ def graphs(rank):
 
 @needs_replicas
 def test_what_the_stack_gets_right_has_the_same_hlo_and_the_probe_leaves_no_trace():
-    assert run(graphs, 4) == run(graphs, 4, on=False)
+    assert run(graphs, 4, env=WITHOUT_THE_GUARD) == run(graphs, 4, on=False)
 
 
 def neuron(tmp_path, version="2.15.128.0+56dc5a86"):

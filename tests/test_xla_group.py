@@ -207,8 +207,9 @@ def world_graph_and_stock_faults(rank):
 
 @needs_replicas
 def test_the_worlds_calls_keep_their_hlo_and_the_rest_fail_without_distcompat():
+    env = {"DISABLE_NUMERIC_CC_TOKEN": "1"}  # Then no call needs zeros in front.
     (stock, *faults), (ours, *cured) = (
-        run(world_graph_and_stock_faults, 4, on=on)[0] for on in (False, True)
+        run(world_graph_and_stock_faults, 4, on=on, env=env)[0] for on in (False, True)
     )
     assert ours == stock
     assert (faults, cured) == ([[[4]], 2], [[[2]], 0])

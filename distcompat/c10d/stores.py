@@ -86,6 +86,12 @@ def address_of(store: Any, size: int) -> Address:
     return Address(lambda: _to_server(host, port, is_on_rank_0), is_on_rank_0)
 
 
+def in_process() -> tuple[Any, Address]:
+    """Return a new store for ranks that are threads of this process, and its address."""
+    store = _bindings.HashStore()
+    return store, Address(lambda: Connection(store, lambda: None))
+
+
 def _to_file(store: Any) -> Connection:
     path = store.path  # The store itself must go as the connection closes, to remove its file.
 

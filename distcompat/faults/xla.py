@@ -153,6 +153,27 @@ FAULTS = (
         "compiler.",
         link=f"{_SOURCE}/csrc/token_handler.cpp",
         evidence=Evidence.REPRODUCED,
+        patch=Fallback.XLA_TOKEN,
+    ),
+    Fault(
+        id="xla-views-not-written",
+        symptom="xm's calls that write in place or to output= do not reach the base of a view, nor "
+        "the views of a base. Those silently keep their old values.",
+        backends=_XLA,
+        cure="Pass whole tensors that have no views, or copy the result into place yourself.",
+        link=f"{_SOURCE}/csrc/tensor_methods.cpp",
+        evidence=Evidence.REPRODUCED,
+        patch=Fallback.XLA_VIEWS,
+    ),
+    Fault(
+        id="xla-all-reduce-drops-gradient",
+        symptom="No gradient flows back through xm.all_reduce once there are several replicas, "
+        "though it does on one. The parameters before it silently get none from that path.",
+        backends=_XLA,
+        cure="Use AllReduceSumLayer from torch_xla.core.functions, which sums the gradients too, or "
+        "that module's all_reduce, which passes each replica its own.",
+        link="https://github.com/pytorch/xla/issues/6319",
+        evidence=Evidence.REPRODUCED,
     ),
     Fault(
         id="xla-barrier-does-nothing",

@@ -95,13 +95,28 @@ class Installation:
             return None
         from distcompat.groups.watching import Watching
 
-        return Watching(self.groups.services, self.watched, self._report)
+        watching = Watching(self.groups.services, self.watched, self._report)
+        first: Watching = vars(self).setdefault("_watching", watching)
+        return first
 
     @functools.cached_property
     def xla(self) -> "XlaSetup":
         from distcompat.xla.setup import XlaSetup
 
-        return XlaSetup(self.ledger, self.registry, self.read_settings, self.warn)
+        return XlaSetup(self.ledger, self.registry, self.read_settings, self.warn, self._trace)
+
+    def _trace(self, read: Callable[[], Any], call: Callable[[], Any]) -> Any:
+        return self._watching.replicas.record(read, call) if self._watching else call()
+
+    @property
+    def uses_xla(self) -> bool:
+        return "xla" in vars(self) and self.xla.is_in_use()
+
+    def unavailable(self) -> list[str]:
+        """Return a sentence for each thing that distcompat cannot do in this job."""
+        if not self.uses_xla or self._watching is None:
+            return []
+        return self._watching.replicas.unavailable()
 
     def xla_state(self) -> GroupState | None:
         return self.xla.state() if "xla" in vars(self) else None
@@ -138,9 +153,11 @@ class Installation:
             self.groups.attach(group)
 
     def check(self, group: Group | None) -> None:
+        if limits := self.unavailable():
+            self.warn(f"distcompat.check() cannot check everything here. {' '.join(limits)}")
         if "groups" in vars(self) and self.groups:
             if self._watching:  # First, since calls that differ could hang the verifiers.
-                self._watching.check(group)
+                self._watching.check(group, self.uses_xla)
             self.groups.check(group)
 
     def warn(

@@ -26,7 +26,4 @@ def repairs_of(registry: Registry) -> list[RepairCount]:
     found: Counter[tuple[str, tuple[str, ...], str]] = Counter()
     for (fallbacks, cell, site), times in list(registry.sites.items()):
         found[str(cell or ""), tuple(map(str, fallbacks)), user_code.name_of(site)] += times
-    for fallback, times in list(registry.counts.items()):
-        if not any(fallback in fallbacks for _, fallbacks, _ in found):  # XLA's, which are traced.
-            found["", (str(fallback),), ""] = times
     return [RepairCount(*key, times) for key, times in found.most_common()]

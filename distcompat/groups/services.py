@@ -56,6 +56,8 @@ class Agreement:
     results: dict[str, ProbeResult] = field(default_factory=dict)
     plans: dict[str, Plan] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    token: str = ""
+    """The same on all members, and new with each check-in."""
 
 
 @dataclass
@@ -213,7 +215,8 @@ class Services:
 
     def observe(self, state: GroupState) -> None:
         state.observes = True
-        observing.list_at_exit(self.ledger, self.registry)
+        if process_groups.is_first_rank():
+            observing.list_at_exit(self.ledger, self.registry)
 
     def _wrap_functional(self, device: str, wrapped: Iterable[Collective], reason: str) -> None:
         functional.register(self.ledger, self.registry, self.methods, device, set(wrapped), reason)

@@ -157,7 +157,8 @@ class GroupSetup:
         timeout = services.timeout(info)
         if info.is_traced:
             state = self._xla().set_up(group, timeout)
-            return Agreement(info.backends, plans=state.plans, notes=state.notes)
+            token = self._xla().token_of(group)
+            return Agreement(info.backends, plans=state.plans, notes=state.notes, token=token)
         # Ranks that share a HashStore are threads, so none lacks the import; or they do not exist.
         in_process = info.has_store and process_groups.is_in_process(services.job.store_for(group))
         consensus = services.consensus(group, info, self._advice(is_attached))
@@ -197,7 +198,7 @@ class GroupSetup:
         notes = self._conclude(info, config, found)
         results = {device: result for device, (result, _) in found.items()}
         notes += (*config.differences, *probe.failures)
-        return Agreement(info.backends, config, results, plans, tuple(notes))
+        return Agreement(info.backends, config, results, plans, tuple(notes), config.token)
 
     def _private_group(self, like: Group, info: GroupInfo, *arguments: Any) -> Group:
         debug_hooks.patch(self.services.ledger)
@@ -261,6 +262,7 @@ class GroupSetup:
         config, plans = agreement.config, dict(agreement.plans)
         state = GroupState(info.backends, plans, agreement.notes)
         if config is None:
+            state.observes = info.is_traced and self.services.settings().observe
             return state
         if type(group) is not dist.ProcessGroup:
             state.rank, state.size = None if info.rank == group.rank() else info.rank, info.size

@@ -5,10 +5,12 @@ import faulthandler
 import os
 import socket
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from distcompat import xla
 from distcompat.c10d import devices, process_groups
 from distcompat.c10d.process_groups import Group
 from distcompat.environment import backend_string
@@ -24,9 +26,14 @@ from distcompat.intercept.ledger import Patch
 from distcompat.probe.result import situations
 from distcompat.watch import last_words
 from distcompat.watch.findings import Results
+from distcompat.watch.recorder import GroupKey
 from distcompat.watch.tracks import is_watchable, is_watchable_backend
 from distcompat.watch.watch import Watch
 
+if TYPE_CHECKING:
+    from distcompat.groups.replica_watches import ReplicaWatches
+
+_LOCK = threading.Lock()
 _REASON = "to watch that the ranks stay in step"
 _PATIENCE = 60.0
 
@@ -39,13 +46,24 @@ class Watching:
         self._results = results
         self._report = report
         self._watch: Watch | None = None
+        self._replicas: ReplicaWatches | None = None
         forget = weakref.WeakMethod(self._forget)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: (method := forget()) and method())
 
+    @property
+    def replicas(self) -> "ReplicaWatches":
+        """Those of XLA's replicas. Several threads may ask at once."""
+        from distcompat.groups.replica_watches import ReplicaWatches
+
+        with _LOCK:
+            if self._replicas is None:
+                self._replicas = ReplicaWatches(self._services, self._results, lambda: self._watch)
+            return self._replicas
+
     def _forget(self) -> None:
         """A forked child has none of its threads, and is not the rank."""
-        self._watch = None
+        self._watch = self._replicas = None
         self._services.registry.recorder.start(None)
 
     @contextlib.contextmanager
@@ -75,13 +93,15 @@ class Watching:
 
     def _begin(self, request: Request, rank: int, name: str) -> None:
         world, backends = process_groups.default_group(), backend_string.names(request.backend)
+        is_traced = any(traits_of(backend).is_traced for backend in backends)
         if world is None:
             self.leave()
             # MPI's ranks learn their numbers only from the group.
             has_store = all(traits_of(backend).has_store for backend in backends)
-            if has_store and all(map(is_watchable_backend, backends)):
+            if has_store and (is_traced or all(map(is_watchable_backend, backends))):
                 self._start(rank, request.size, request.store)
-        if self._watch and (world is None or request.ranks):
+        # On XLA each rank may create only its own subgroups, since that waits for nobody.
+        if self._watch and (world is None or (request.ranks and not is_traced)):
             members = request.ranks or range(request.size)
             self._watch.tracks.begin(members, name, request.backend, is_world=world is None)
 
@@ -119,7 +139,8 @@ class Watching:
         """Every member calls this once the group has been set up."""
         with self._harmlessly():
             is_world = group is process_groups.default_group()
-            if is_world and not is_watchable(group):
+            is_traced = _is_traced(group)
+            if is_world and not (is_watchable(group) or is_traced):
                 self.leave(says_goodbye=False)
             elif is_world and not self._watch:
                 has_store = process_groups.read_info(group).has_store
@@ -132,6 +153,8 @@ class Watching:
                 self._watch.tracks.bind(group)
                 if is_world:
                     self._learn_of_world(self._watch)
+            if is_world and is_traced and xla.MODEL in sys.modules:
+                self.replicas.current()  # A replica that is a thread starts its own.
 
     def _patch(self, group: Group) -> None:
         services = self._services
@@ -161,15 +184,23 @@ class Watching:
             if watch:
                 watch.give_up(error)
 
-    def check(self, group: Group | None) -> None:
+    def check(self, group: Group | None, uses_xla: bool) -> None:
         """Raise `MismatchError` on every member if their calls or their replicas differ."""
-        watch, group = self._watch, process_groups.default_group() if group is None else group
-        log = watch.tracks.log_for(id(group), None) if watch and watch.is_on else None
+        group = process_groups.default_group() if group is None else group
+        watch, patience = self._watch, _PATIENCE
+        key: GroupKey = id(group)
+        if group is None or _is_traced(group):
+            watch = self.replicas.current() if uses_xla else None
+            replicas = range(watch.size if watch else 0)
+            key = tuple(replicas if group is None else sorted(process_groups.members(group)))
+        else:
+            # A member that has not come may be waiting for this one in a call, which must not
+            # time out.
+            patience = min(patience, process_groups.timeout_of(group) / 2)
+        log = watch.tracks.log_for(key, None) if watch and watch.is_on else None
         if watch is None or log is None:
             return
-        settings = self._services.settings()
-        # A member that has not come may be waiting for this one in a call, which must not time out.
-        patience = settings.timeout or min(_PATIENCE, process_groups.timeout_of(group) / 2)
+        patience = self._services.settings().timeout or patience
         if not watch.check(log, patience):
             self._services.warn(
                 f"Not every rank came to distcompat.check() within {patience:g} s, so the ranks "
@@ -190,7 +221,7 @@ class Watching:
                 f"Known hang {fault.id}: {fault.symptom} {fault.cure}"
                 for fault in catalogue.hangs(found)
             )
-        watch.token = (config and config.token) or "unagreed"
+        watch.token = (world and world.token) or "unagreed"
 
     def _destroying(self, group: Group | None, destroy: Callable[[], None]) -> None:
         """Call ``destroy``. A rank that hangs in there is still watched."""
@@ -238,6 +269,11 @@ class Watching:
                 self._watch.leave(says_goodbye)
                 self._watch.tracks.release(None)
         self._watch = None
+
+
+def _is_traced(group: Group) -> bool:
+    names = process_groups.backends(group).values()
+    return process_groups.is_made_by_torch(group) and any(traits_of(n).is_traced for n in names)
 
 
 def _current_error() -> BaseException | None:

@@ -3,7 +3,6 @@
 import logging
 import multiprocessing.util
 
-from distcompat.c10d import process_groups
 from distcompat.groups.registry import Registry
 from distcompat.groups.repairs import repairs_of
 from distcompat.intercept.ledger import Ledger, Patch
@@ -12,7 +11,8 @@ logger = logging.getLogger("distcompat")
 
 
 def list_at_exit(ledger: Ledger, registry: Registry) -> None:
-    if __name__ not in ledger and process_groups.is_first_rank():
+    """Call this on the job's first rank."""
+    if __name__ not in ledger:
         # Unlike atexit, this also runs in a rank that multiprocessing has forked, and in no child.
         finalizer = multiprocessing.util.Finalize(None, _list, (registry,), exitpriority=0)
         ledger.record(__name__, Patch("exit", "to list what was observed", finalizer.cancel))

@@ -3,12 +3,12 @@
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from distcompat.environment import backend_string
-from distcompat.plan.cells import DTYPES, Cell, Collective, Grid
+from distcompat.plan.cells import DTYPES, Cell, Collective, Grid, in_subgroups
 from distcompat.plan.size_limits import SizeLimits
 from distcompat.plan.verdicts import REPORT, Status, Verdict
 
@@ -22,7 +22,8 @@ _LEAST_BYTES = 64
 @functools.cache
 def _positions() -> dict[Cell, int]:
     """The same on every rank, whatever its torch."""
-    cells = Grid(tuple(Collective), tuple(DTYPES)).cells()
+    of_xla = [Cell(Collective.PERMUTE), *map(in_subgroups, Collective)]
+    cells = dict.fromkeys([*Grid(tuple(Collective), tuple(DTYPES)).cells(), *of_xla])
     return {cell: position for position, cell in enumerate(cells)}
 
 
@@ -41,6 +42,16 @@ class Advice:
             for cell, verdict in verdicts.items():
                 if cells >> _positions()[cell] & 1 and not verdict.is_gap:
                     verdicts[cell] = Verdict(status, _DETAIL, REPORT)
+
+    def wrong_collectives(self, leave_out: Collection[Cell]) -> list[str]:
+        """Return the names of the collectives that have given wrong values at any size."""
+        limited = {position for position, most in self.limits if most}
+        found = (
+            str(cell.collective)
+            for cell, position in _positions().items()
+            if (self.wrong >> position & 1 or position in limited) and cell not in leave_out
+        )
+        return list(dict.fromkeys(found))
 
     def size_limits(self) -> SizeLimits:
         cells = list(_positions())
@@ -70,6 +81,10 @@ def advice_in(report: Mapping[str, Any], backend: str, device: str) -> Advice | 
         cell = Cell.of(row["collective"], row["op"], row["dtype"], row["trait"])
         if row["status"] in gaps and cell in _positions():
             gaps[row["status"]] |= 1 << _positions()[cell]
+    over_subgroups = report.get("subgroup_sweep")
+    if over_subgroups and (over_subgroups["backend"], over_subgroups["device"]) == place:
+        for row in (row for row in over_subgroups["rows"] if row["wrong_calls"]):
+            gaps[Status.WRONG] |= 1 << _positions()[in_subgroups(Collective(row["collective"]))]
     sweep = report.get("sweep")
     if not sweep or sweep["device"] != device or not _serves(sweep["backend"], device, backend):
         return Advice(gaps[Status.REFUSED], gaps[Status.WRONG]) if entries else None

@@ -208,3 +208,15 @@ class Grid:
 @functools.lru_cache(maxsize=2)
 def _cells(grid: Grid) -> tuple[Cell, ...]:
     return tuple(grid._walk())
+
+
+def in_subgroups(collective: Collective) -> Cell:
+    """Return the cell for whether XLA honours a collective's groups, in any of its forms."""
+    return Cell(_ON_LISTS.get(collective, collective), trait=TensorTrait.SUBGROUP)
+
+
+_ON_LISTS = {
+    Collective.ALL_GATHER_TENSOR: Collective.ALL_GATHER,
+    Collective.REDUCE_SCATTER_TENSOR: Collective.REDUCE_SCATTER,
+    Collective.ALL_TO_ALL_SINGLE: Collective.ALL_TO_ALL,
+}

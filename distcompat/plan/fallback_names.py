@@ -45,3 +45,5 @@ class Fallback(Name):
     XLA_NEW_GROUP = "xla_new_group"
     XLA_DDP = "xla_ddp"
     XLA_OBJECTS = "xla_objects"
+    XLA_TOKEN = "xla_token"
+    XLA_VIEWS = "xla_views"

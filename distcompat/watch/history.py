@@ -32,6 +32,7 @@ class Log:
     """How much of that count is not for collectives."""
     is_counted: bool = False
     is_queued: bool = False
+    is_traced: bool = False
     is_destroyed: bool = False
     has_ddp: bool = False
     ddp: str = ""
@@ -85,6 +86,7 @@ class Log:
             is_counted=self.is_counted,
             is_queued=self.is_queued,
             is_replayed=is_replayed and self.is_queued,
+            is_traced=self.is_traced,
             is_destroyed=self.is_destroyed,
             sent=channels[Role.SEND],
             received=channels[Role.RECV],

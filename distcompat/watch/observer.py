@@ -7,7 +7,7 @@ import time
 import traceback
 from dataclasses import replace
 
-from distcompat.c10d import user_code
+from distcompat.c10d import process_groups, user_code
 from distcompat.environment.secrets import clean
 from distcompat.watch import processes, sites, stacks, wire
 from distcompat.watch.history import History, Record
@@ -27,7 +27,10 @@ _SYMPTOM = re.compile(r"(?i)connection (closed|reset)|read error|broken pipe|tim
 class Observer:
     """Several threads use it, but none of the job's calls does."""
 
-    def __init__(self, recorder: Recorder, rank: int) -> None:
+    def __init__(self, recorder: Recorder, rank: int, thread: int | None = None) -> None:
+        """``thread``: the rank's own, if the process has several ranks."""
+        self._thread = thread
+        self._main = thread or threading.main_thread().ident or 0
         self._recorder = recorder
         self._history = History(rank)
         self._lock = threading.RLock()
@@ -42,6 +45,8 @@ class Observer:
         self.replicas = Replicas(recorder)
         self.has_other_groups = False
         """Whether it has made a group by hand, whose calls are not recorded."""
+        self.omits_tracks = False
+        """Whether it takes part in calls that other ranks record, and does not record them."""
         self.replays = False
         """Whether this process has captured a graph."""
 
@@ -59,6 +64,13 @@ class Observer:
             logs = self._history.logs.values()
             return place is not Place.NOWHERE and any(log.is_queued for log in logs)
 
+    def departure(self) -> str:
+        """Return how the rank has left without telling the watch, or "" if it has not."""
+        if self._thread:
+            return "has ended" if Threads(self._main).has_left_the_script() else ""
+        is_gone = process_groups.default_group() is None
+        return "has destroyed or aborted the group" if is_gone else ""
+
     def look(self) -> None:
         with self._lock:
             now, earlier, progress = time.monotonic(), self._standing, self._progress
@@ -67,7 +79,7 @@ class Observer:
             self.is_quiet = self._progress == progress
             if not self.is_quiet:
                 return
-            has_run, threads = stacks.has_main_thread_run(), Threads()
+            has_run, threads = stacks.has_main_thread_run(), Threads(self._main)
             found = threads.standing(self._history.thread, self._recorder.threads_in_calls)
             if found.place is Place.WAIT and not self._history.has_async_calls():
                 found = found._replace(place=Place.OTHER)  # It waits for something else.
@@ -136,7 +148,7 @@ class Observer:
     def snapshot(self) -> Snapshot:
         with self._lock:
             self._take_records()
-            threads, history = Threads(), self._history
+            threads, history = Threads(self._main), self._history
             thread = self._standing.thread
             thread = (
                 thread or threads.standing(history.thread, self._recorder.threads_in_calls).thread
@@ -153,13 +165,14 @@ class Observer:
                 ended=self.ended,
                 error=self._error,
                 has_failed=self.has_failed,
-                has_more_tracks=history.has_forgotten,
+                has_more_tracks=history.has_forgotten or self.omits_tracks,
                 steps=self.replicas.steps,
                 step_site=self.replicas.site,
                 families=sorted(history.families),
                 has_unseen_calls=self.has_other_groups
                 or self._recorder.models.exist
-                or any(unseen),
+                or any(unseen)
+                or "torch_xla" in sys.modules,  # Under SPMD, its compiler adds the collectives.
                 replicas=digests,
                 checked_replicas=self.replicas.checked,
                 details=wire.pack(details),

@@ -31,11 +31,15 @@ _SHADOWS_CPP = "_match_unused_params_allreduce"
 """Under DDP's join, this makes from Python the call that the other ranks make from C++."""
 
 
+GroupKey = int | str | tuple[int, ...]
+"""A group's id or its name. For a traced call, its replicas."""
+
+
 class Tracks(Protocol):
     rank: int
 
-    def log_for(self, group: int | str, device: torch.device | None) -> Log | None:
-        """Return the log for a group, given by its id or its name. None if it is not watched."""
+    def log_for(self, group: GroupKey, device: torch.device | None) -> Log | None:
+        """Return the log for a group, or None if it is not watched."""
 
 
 class Recorder:
@@ -50,6 +54,8 @@ class Recorder:
         self.models = replication.Models()
         self.failure: Exception | None = None
         self._kinds: dict[object, Kind | None] = {}
+        self.trace = self.recorded(lambda facts, call: call(), lambda args, _: args[0])
+        """Make a call that is given as a function, after what a `Reader` would return for it."""
 
     @property
     def threads_in_calls(self) -> set[int]:
@@ -135,7 +141,7 @@ class Recorder:
             self.tracks, self.failure = None, error
             return None
 
-    def _kind(self, group: int | str, outline: Outline, frame: Frame | None) -> Kind | None:
+    def _kind(self, group: GroupKey, outline: Outline, frame: Frame | None) -> Kind | None:
         tracks = self.tracks
         device = torch.device("cpu") if outline.device is True else outline.device or None
         is_traced = outline.tensor_type is not None and outline.tensor_type.__name__ in _TRACED
@@ -146,6 +152,7 @@ class Recorder:
             return None
         log.has_ddp |= outline.what == DDP_FORWARD
         call, role = describe(outline, log.members, frame), _ROLES.get(outline.what)
+        call = replace(call, is_sync=True) if log.is_traced else call  # A graph keeps their order.
         peer = ANY_PEER if outline.peer is None else log.members[outline.peer]
         if outline.what == BATCH or (role and peer == tracks.rank):
             role = Role.NONE

@@ -130,6 +130,8 @@ class Track:
     """Its calls go to a stream, so the host runs ahead of them."""
     is_replayed: bool = False
     """A captured graph may make calls that nothing counts."""
+    is_traced: bool = False
+    """Its calls go into a graph, which may take any time to compile."""
     is_destroyed: bool = False
     sent: dict[int, Channel] = field(default_factory=dict)
     received: dict[int, Channel] = field(default_factory=dict)
@@ -309,7 +311,7 @@ class Snapshot:
                 if track.is_in_ddp:
                     return Step(name, track.count, track.ddp_call)
         own = self.tracks.get(self.latest.track)
-        if own is None:
+        if own is None or own.is_traced:  # A long compile looks just like a wait.
             return None
         if self.has_failed or self.place in (Place.CALL, Place.WAIT):
             return self.latest

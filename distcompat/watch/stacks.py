@@ -33,10 +33,15 @@ class Standing(NamedTuple):
 class Threads:
     """One look at them all."""
 
-    def __init__(self) -> None:
+    def __init__(self, main: int) -> None:
+        """``main``: the thread that runs the rank's script."""
         self._frames, self._errors = of_all_threads()
         self._frames.pop(threading.get_ident(), None)
-        self._main = threading.main_thread().ident or 0
+        self._main = main
+
+    def has_left_the_script(self) -> bool:
+        """Whether the rank's thread has ended, or has gone back to its pool."""
+        return not sites.callers(self._frames.get(self._main))
 
     def standing(self, caller: int, inside: Collection[int]) -> Standing:
         """Return where the thread that made the latest call waits, or else the main thread.

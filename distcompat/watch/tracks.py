@@ -14,7 +14,7 @@ from distcompat.errors import name_ranks
 from distcompat.faults.traits import traits_of
 from distcompat.watch import sites
 from distcompat.watch.history import Log
-from distcompat.watch.recorder import Recorder
+from distcompat.watch.recorder import GroupKey, Recorder
 from distcompat.watch.snapshot import Call, Creation
 
 _MOST_CREATIONS = 16
@@ -32,6 +32,7 @@ class GroupTracks:
         self._named: Counter[str] = Counter()
         self._logs: weakref.WeakKeyDictionary[Group, dict[str, Log]] = weakref.WeakKeyDictionary()
         """By device type. A barrier goes to the first."""
+        self._traced: dict[tuple[int, ...], Log] = {}
         self._begun: Log | None = None
         self.created: dict[str, Creation] = {}
 
@@ -47,7 +48,7 @@ class GroupTracks:
             self.created = {**dict(latest), name: Creation(self._begun.name, call, shares_keys)}
 
     def _new_log(self, members: Sequence[int], label: str, call: Call) -> Log:
-        ranks = hashlib.sha256(repr(sorted(members)).encode()).hexdigest()[:12]
+        ranks = _digest(members)
         self._named[ranks] += 1
         log = Log(f"{ranks}/{self._named[ranks]}", label, list(members))
         self._recorder.note(log, call)
@@ -99,7 +100,19 @@ class GroupTracks:
         for group in process_groups.live_groups():
             self.bind(group)
 
-    def log_for(self, group: int | str, device: torch.device | None) -> Log | None:
+    def _traced_log(self, replicas: tuple[int, ...]) -> Log:
+        """XLA has no communicators: the same replicas' calls pair up, whatever their group."""
+        if replicas not in self._traced:
+            label = f"XLA ({name_ranks(replicas)})"
+            log = Log(f"{_digest(replicas)}/xla", label, list(replicas), "xla")
+            log.is_queued = log.is_traced = True
+            self._recorder.note(log, Call("creation", "the start of the job"))
+            self._traced[replicas] = log
+        return self._traced[replicas]
+
+    def log_for(self, group: GroupKey, device: torch.device | None) -> Log | None:
+        if isinstance(group, tuple):
+            return self._traced_log(group)
         found = process_groups.find(group)
         if found is not None and found not in self._logs and self._begun is None:
             self._adopt_new_groups()
@@ -124,6 +137,10 @@ def is_watchable(group: Group) -> bool:
 def is_watchable_backend(name: str) -> bool:
     traits = traits_of(name)
     return traits.moves_data and not traits.is_traced and not traits.is_reconfigurable
+
+
+def _digest(members: Sequence[int]) -> str:
+    return hashlib.sha256(repr(sorted(members)).encode()).hexdigest()[:12]
 
 
 def _label(group: Group) -> str:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from distcompat.c10d import daemon_threads, process_groups, stores
+from distcompat.c10d import daemon_threads, stores
 from distcompat.c10d.stores import Address, StoreGoneError
 from distcompat.environment.settings import Settings
 from distcompat.errors import MismatchError, summarize
@@ -46,14 +46,21 @@ _MISMATCHES = (FindingId.CALLS_DIFFER, FindingId.REPLICAS_DIFFER)
 
 class Watch:
     def __init__(
-        self, recorder: Recorder, rank: int, size: int, settings: Settings, results: Results
+        self,
+        recorder: Recorder,
+        rank: int,
+        size: int,
+        settings: Settings,
+        results: Results,
+        thread: int | None = None,
     ) -> None:
+        """``thread``: the rank's own, if the process has several ranks."""
         self.rank, self.size, self.token, self.results = rank, size, "", results
         self.known_hangs: tuple[str, ...] = ()
         self.tracks = GroupTracks(recorder, rank)
-        self.observer = Observer(recorder, rank)
+        self.observer = Observer(recorder, rank, thread)
         self._schedule = Schedule(self.observer, settings.stall)
-        self._recorder, self._settings = recorder, settings
+        self.recorder, self._settings = recorder, settings
         self._board: Board | None = None
         self._rounds: Rounds | None = None
         self._is_store_on_rank_0 = False
@@ -77,13 +84,14 @@ class Watch:
     def has_store(self) -> bool:
         return self._rounds is not None
 
-    def start(self, store: Any) -> None:
-        self._recorder.start(self.tracks)
+    def start(self, store: Any, address: Address | None = None) -> None:
+        """``address``: how to reach the store, if it is not one of the usual kinds."""
+        self.recorder.start(self.tracks)
         self._spawn("watch", lambda: last_words.run_under_name(self._keep_looking))
         if self.size == 1:
             return
         try:
-            address = stores.address_of(store, self.size)
+            address = address or stores.address_of(store, self.size)
         except StoreGoneError as error:
             self._lose_store(str(error))
             return
@@ -118,8 +126,8 @@ class Watch:
         self._stopped.set()
         if self._rounds:
             self._rounds.leave()
-        if self._recorder.tracks is self.tracks:
-            self._recorder.start(None)
+        if self.recorder.tracks is self.tracks:
+            self.recorder.start(None)
 
     def _exchange(
         self, rounds: Rounds, held: list[Any], address: Address, is_named: threading.Event
@@ -197,7 +205,8 @@ class Watch:
         with self._lock:
             if finding.key not in self._reported and len(self._reported) < _MOST_FINDINGS:
                 self._reported = {**self._reported, finding.key: finding}
-                self.results.findings = [*self.results.findings, finding][-_MOST_FINDINGS:]
+                others = [one for one in self.results.findings if one != finding]
+                self.results.findings = [*others, finding][-_MOST_FINDINGS:]
                 if is_own:
                     logger.warning("distcompat: %s", finding)
                 self.results.on_finding()
@@ -215,10 +224,10 @@ class Watch:
     def _keep_looking(self) -> None:
         began, judged = time.monotonic(), 0.0
         while not self._stopped.wait(tick_for(time.monotonic() - began)):
-            if self._recorder.failure:
-                raise self._recorder.failure
-            if self.token and not self.observer.ended and process_groups.default_group() is None:
-                self.observer.end("has destroyed or aborted the group", None)  # Past our wrapper.
+            if self.recorder.failure:
+                raise self.recorder.failure
+            if self.token and not self.observer.ended and (how := self.observer.departure()):
+                self.observer.end(how, None)
                 return self.leave()
             self.observer.look()
             self._announce_arrival()

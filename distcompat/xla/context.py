@@ -1,13 +1,15 @@
 """What the wrappers of one XLA call decide with."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
+
+from torch import Tensor
 
 from distcompat.errors import UnsupportedError
+from distcompat.groups.registry import Registry
 from distcompat.intercept import silent
-from distcompat.plan.cells import Cell, Collective, TensorTrait
+from distcompat.plan.cells import Cell, Collective, TensorTrait, in_subgroups
 from distcompat.plan.fallback_names import Fallback
 from distcompat.plan.plan import Plan
 from distcompat.xla import replica_groups, runtime
@@ -15,39 +17,45 @@ from distcompat.xla.fallbacks import Replica
 from distcompat.xla.replica_groups import ReplicaGroups
 
 
-def grouped(collective: Collective) -> Cell:
-    return Cell(collective, trait=TensorTrait.SUBGROUP)
-
-
 @dataclass(frozen=True)
 class Context:
     plan: Plan
-    counts: Counter[str]
+    registry: Registry
     originals: Mapping[str, Callable[..., Any]]
-    told: set[Hashable]
+    cell: Cell
+    """The call's, under which its repairs are counted."""
+    observes: bool
 
     def uses(self, fallback: Fallback, is_needed: bool = True) -> bool:
-        """Whether to use a fallback now. It is counted if so."""
+        """Whether to use a fallback now. It is counted if so, or if only observing prevents it."""
         chosen = (is_needed or fallback in self.plan.force) and fallback not in self.plan.skip
         if chosen:
-            self.counts[fallback] += 1
-        return chosen
+            self.registry.count(fallback, self.cell)
+        return chosen and not self.observes
 
     def reroutes(self, cell: Cell) -> bool:
         """Whether the probe or the catalogue has taken this call from the compiler."""
         if cell in self.plan.broken:
+            self.registry.count_site((), cell)
             raise UnsupportedError(
                 f"XLA cannot do {cell} here (replica {runtime.rank()} of {runtime.size()}). The "
-                f"probe's verdict: {self.plan.verdicts[cell]}. Its fallback failed the probe too, "
+                f"verdict: {self.plan.verdicts[cell]}. Its fallback failed the probe too, "
                 "or DISTCOMPAT_SKIP rules it out."
             )
-        if cell not in self.plan.routes or not self.uses(self.plan.routes[cell][0].fallback):
+        if cell not in self.plan.routes:
             return False
-        silent.warn(self.told, self.plan, cell, runtime.rank() == 0)
-        return True
+        self.registry.count(self.plan.routes[cell][0].fallback, cell)
+        outcome = silent.OBSERVED if self.observes else silent.REPAIRED
+        silent.warn(self.registry.told, self.plan, cell, runtime.rank() == 0, outcome)
+        return not self.observes
+
+    def guards_token(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether to keep these tensors' inf and NaN out of the token (xla-token-spreads-nan)."""
+        is_needed = any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
+        return is_needed and self.uses(Fallback.XLA_TOKEN)
 
     def expands(self, collective: Collective, groups: ReplicaGroups) -> bool:
-        return len(groups) > 1 and runtime.size() > 1 and self.reroutes(grouped(collective))
+        return len(groups) > 1 and runtime.size() > 1 and self.reroutes(in_subgroups(collective))
 
     def replica(self, pin_layout: bool, expands: bool = False) -> Replica:
         native = runtime.Unrepaired(self.originals, pin_layout)
@@ -65,5 +73,14 @@ class Context:
         return any(cell.trait is TensorTrait.SUBGROUP for cell in self.plan.routes)
 
 
-GetContext = Callable[[Collective | None, bool], Context]
-"""From a call's collective, and whether some replicas may not make it. The first call probes."""
+class Hooks(Protocol):
+    """What the wrappers ask of the set-up."""
+
+    def context(self, collective: Collective, is_partial: bool) -> Context:
+        """Probe, the first time. ``is_partial``: some replicas may never make this call."""
+
+    def observes(self) -> bool:
+        """Whether this process was told to observe. A context knows the other replicas' wish."""
+
+    def record(self, read: Callable[[], Any], call: Callable[[], Any]) -> Any:
+        """Make a call, and show the watch the `outlines.Traced` that ``read`` returns."""

@@ -8,6 +8,7 @@ XLA refuses a graph in which only some all-reduces have a pinned layout. So only
 all-reduce is built from one.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from distcompat.fallbacks.layout import cat
 from distcompat.xla.replica_groups import ReplicaGroups, group_of
 
 _SCRATCH_BYTES = 64 << 20
+_GUARD = 128
+"""How many zeros go before a part. One would do, but a TPU wants parts in multiples of 128."""
 
 
 class Native(Protocol):
@@ -115,10 +118,10 @@ class Replica:
         is_member = data([[position is not None] for position in positions], tensor)
         indices, identity = data([p or 0 for p in positions], tensor), _identity(op, tensor)
         spread = (
-            torch.where(is_member, piece.index_select(0, indices), identity)
+            _after_zeros(torch.where(is_member, piece.index_select(0, indices), identity))
             for piece in self._columns(parts.reshape(len(members), -1))
         )
-        pieces = [self.native.reduce_scatter(op, buffer) for buffer in spread]
+        pieces = [self.native.reduce_scatter(op, buffer)[:, _GUARD:] for buffer in spread]
         return cat(pieces, 1).reshape(parts.shape[1:])
 
     def all_to_all(
@@ -131,8 +134,8 @@ class Replica:
             return _joined(rows(everything, [members.index(self.rank)])[0], dims[1])
         # A replica of another group is sent the first part, and does not read it.
         sent = rows(parts, [position or 0 for position in self._positions(members)])
-        received = rows(self.native.all_to_all(_after_a_zero(sent.flatten(1))), members)
-        return _joined(received[:, 1:].reshape(parts.shape), dims[1])
+        received = rows(self.native.all_to_all(_after_zeros(sent.flatten(1))), members)
+        return _joined(received[:, _GUARD:].reshape(parts.shape), dims[1])
 
     def permute(self, tensor: Tensor, pairs: ReplicaGroups) -> Tensor:
         """A replica that is no pair's target gets zeros."""
@@ -164,7 +167,7 @@ class Replica:
         """These replicas' tensors, on a new first dimension."""
         indices = data(sources, tensor)
         pieces = [
-            self.native.all_gather(_after_a_zero(piece)).index_select(0, indices)[:, 1:]
+            self.native.all_gather(_after_zeros(piece)).index_select(0, indices)[:, _GUARD:]
             for piece in self._columns(tensor.reshape(1, -1))
         ]
         return cat(pieces, 1).reshape(len(sources), *tensor.shape)
@@ -221,8 +224,8 @@ def coalesced_reduce_scatter(
     results = list(tensors)
     for indices in _by_dtype(tensors):
         flat = [parts[index].flatten(1) for index in indices]
-        whole = _after_a_zero(cat(flat, 1))
-        _, *mine = single(whole.reshape(-1)).split([1, *(part.shape[1] for part in flat)])
+        whole = _after_zeros(cat(flat, 1))
+        mine = _unpacked(single(whole.reshape(-1)), [part.shape[1] for part in flat])
         for index, piece in zip(indices, mine, strict=True):
             results[index] = piece.reshape(parts[index].shape[1:])
     return results
@@ -235,11 +238,25 @@ def coalesced_all_gather(
     results = list(tensors)
     for indices in _by_dtype(tensors):
         sizes = [tensors[index].numel() for index in indices]
-        flat = _after_a_zero(cat([tensors[index].reshape(1, -1) for index in indices], 1))
-        _, *pieces = single(flat.reshape(-1)).view(count, 1 + sum(sizes)).split([1, *sizes], 1)
-        for index, piece in zip(indices, pieces, strict=True):
+        flat = _after_zeros(cat([tensors[index].reshape(1, -1) for index in indices], 1))
+        whole = single(flat.reshape(-1)).view(count, _GUARD + sum(sizes))
+        for index, piece in zip(indices, _unpacked(whole, sizes), strict=True):
             results[index] = _joined(piece.reshape(count, *tensors[index].shape), dim)
     return results
+
+
+def guarded_all_to_all(
+    exchange: Callable[[Tensor], Tensor], tensor: Tensor, dims: tuple[int, int], count: int
+) -> Tensor:
+    """Make one call of ``exchange``, which sends a row to each replica, with zeros in front."""
+    parts = _parted(tensor, dims[0], count)
+    received = exchange(_after_zeros(parts.reshape(count, -1)))
+    return _joined(received[:, _GUARD:].reshape(parts.shape), dims[1])
+
+
+def guarded_permute(permute: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """Make one call of ``permute``, with zeros in front."""
+    return permute(_after_zeros(tensor.reshape(1, -1)))[:, _GUARD:].reshape(tensor.shape)
 
 
 def buckets(tensors: list[Tensor], most_bytes: float) -> Iterator[slice]:
@@ -253,9 +270,22 @@ def buckets(tensors: list[Tensor], most_bytes: float) -> Iterator[slice]:
         yield slice(start, len(tensors))
 
 
-def _after_a_zero(matrix: Tensor) -> Tensor:
-    """torch_xla multiplies its ordering token by a result's first element, which must be finite."""
-    return cat([matrix.new_zeros(len(matrix), 1), matrix], 1)
+def _after_zeros(matrix: Tensor) -> Tensor:
+    """Put zeros before each row, so that a collective's result begins with a finite number.
+
+    torch_xla orders collectives by a token that it multiplies by that number, and adds to the next
+    one's input (xla-token-spreads-nan). Python cannot reach the token's value, so it is kept clean.
+    """
+    return cat([matrix.new_zeros(len(matrix), _GUARD), matrix], 1)
+
+
+def _unpacked(tensor: Tensor, sizes: list[int]) -> list[Tensor]:
+    """Return the pieces of these sizes that follow the zeros, along the last dimension.
+
+    Inside a functional op's kernel, torch_xla's ``split`` by sizes takes the wrong elements.
+    """
+    starts = itertools.accumulate(sizes, initial=_GUARD)
+    return [tensor.narrow(-1, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
 def _by_dtype(tensors: list[Tensor]) -> list[list[int]]:

@@ -10,16 +10,18 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from distcompat.c10d import dynamo, process_groups
 from distcompat.c10d.arguments import read_group, read_named_op
+from distcompat.c10d.outline import functional_reader
 from distcompat.errors import UnsupportedError
 from distcompat.intercept.ledger import Ledger, Patch
 from distcompat.plan.calls import Call
 from distcompat.plan.cells import Collective, Op
 from distcompat.plan.fallback_names import Fallback
-from distcompat.xla import runtime
-from distcompat.xla.context import Context, GetContext
+from distcompat.xla import outlines, runtime
+from distcompat.xla.context import Context, Hooks
 from distcompat.xla.process_group import GroupPatch
 
 _COLLECTIVES = {
@@ -29,10 +31,13 @@ _COLLECTIVES = {
     "all_to_all_single": Collective.ALL_TO_ALL_SINGLE,
     "broadcast": Collective.BROADCAST,
 }
+_NEWER_NAMES = {"tag": "group_name", "reduceOp": "reduce_op"}
 _NATIVE_OPS = ("sum", "min", "max")
 
 
-def register(ledger: Ledger, groups: GroupPatch, context: GetContext) -> None:
+def register(ledger: Ledger, groups: GroupPatch, hooks: Hooks) -> None:
+    if hooks.observes() and not hasattr(torch.library, "get_kernel"):
+        return  # A kernel that took torch_xla's place could not call it.
     for namespace in ("_c10d_functional", "c10d_functional"):
         for name, collective in _COLLECTIVES.items():
             qualified = f"{namespace}::{name}"
@@ -41,7 +46,7 @@ def register(ledger: Ledger, groups: GroupPatch, context: GetContext) -> None:
                 continue
             if not torch._C._dispatch_has_kernel_for_dispatch_key(qualified, "XLA"):
                 continue
-            kernel = _Kernel(packet.default, collective, groups, context)
+            kernel = _Kernel(packet.default, collective, groups, hooks)
             library = torch.library.Library(namespace, "IMPL")
             undo = getattr(library, "_destroy", functools.partial(_drop, [library]))
             ledger.record(
@@ -60,23 +65,43 @@ def _drop(holder: list[Any]) -> None:
 
 
 class _Kernel:
-    def __init__(
-        self, op: Any, collective: Collective, groups: GroupPatch, context: GetContext
-    ) -> None:
+    def __init__(self, op: Any, collective: Collective, groups: GroupPatch, hooks: Hooks) -> None:
         self._parameters = [argument.name for argument in op._schema.arguments]
         self._collective = collective
         self._groups = groups
-        self._context = context
+        self._hooks = hooks
         get_kernel = getattr(torch.library, "get_kernel", None)  # From torch 2.9.
         self._stock = get_kernel and get_kernel(op, "XLA")
 
     def __call__(self, *args: Any) -> Any:
-        given, tensor = dict(zip(self._parameters, args, strict=True)), args[0]
-        op = given.get("reduce_op", given.get("reduceOp", "sum"))
+        given = dict(zip(self._parameters, args, strict=True))
         group = self._group(given)
-        context = self._context(None, group is not None and group.size() < runtime.size())
-        is_plain = op in _NATIVE_OPS and self._collective is not Collective.BROADCAST
-        if group is None or (is_plain and not _is_subgroup(group, context) and tensor.dim()):
+        traced = functools.partial(self._traced, group, args)
+        return self._hooks.record(traced, functools.partial(self._run, group, given, args))
+
+    def _traced(self, group: Any, args: tuple[Any, ...]) -> outlines.Traced:
+        # Before torch 2.3 a group has a tag in the place of a name. Neither is read here.
+        names = [_NEWER_NAMES.get(name, name) for name in self._parameters]
+        return outlines.of_group(group, functional_reader(self._collective, names), args, {})
+
+    def _is_native(self, context: Context, group: Any, op: str, tensor: Tensor) -> bool:
+        """Whether torch_xla's own kernel is right for this call."""
+        if group is None:
+            return True
+        if context.observes and op == "avg":
+            context.uses(Fallback.AVG)
+        if op not in _NATIVE_OPS or self._collective is Collective.BROADCAST or not tensor.dim():
+            return False
+        if group.size() < runtime.size() and context.uses(Fallback.XLA_SUBGROUPS):
+            return False
+        return self._collective is Collective.ALL_REDUCE or not context.guards_token([tensor])
+
+    def _run(self, group: Any, given: dict[str, Any], args: tuple[Any, ...]) -> Any:
+        tensor = args[0]
+        op = given.get("reduce_op", given.get("reduceOp", "sum"))
+        is_subgroup = group is not None and group.size() < runtime.size()
+        context = self._hooks.context(self._collective, is_subgroup)
+        if self._is_native(context, group, op, tensor) or (context.observes and self._stock):
             runtime.pinning[runtime.device()] |= self._collective is Collective.ALL_REDUCE
             if self._stock:
                 return self._stock.call_boxed(
@@ -116,10 +141,6 @@ class _Kernel:
                     given["tag"], given["ranks"], given["group_size"]
                 )
         return None
-
-
-def _is_subgroup(group: Any, context: Context) -> bool:
-    return group.size() < runtime.size() and context.uses(Fallback.XLA_SUBGROUPS)
 
 
 dynamo.never_trace(_Kernel.__call__)

@@ -43,10 +43,11 @@ class Meshes:
             return own
         # To a lone rank torch_xla gives a mesh of lone ranks, whatever groups the others are in.
         is_whole = len(members) > 1 and sum(map(len, own)) == size
-        if members in own and (is_whole or not completes):
+        if members in own and is_whole:
             return own
         if not completes:
-            return [members]
+            # A mesh need not name this group: neuronx-distributed gives all ranks the first one's.
+            return own or [members]
         if (index := self._indices.get(group)) is None:
             return replica_groups.completed([members], size)
         world = self._worlds[process_groups.default_group()]

@@ -1,10 +1,11 @@
 """The wrappers on ``ProcessGroupXla`` and on the ``new_group`` that torch_xla puts in place."""
 
-import contextlib
 import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -13,16 +14,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distcompat.c10d import arguments, process_groups, spelling
+from distcompat.c10d.outline import method_reader
 from distcompat.c10d.process_groups import Group
 from distcompat.errors import UnsupportedError
 from distcompat.fallbacks import layout, shapes
 from distcompat.intercept.ledger import ABSENT, Ledger, Patch
 from distcompat.plan.calls import Call
-from distcompat.plan.cells import POINT_TO_POINT, REDUCE_SCATTERS, UNCOALESCED, Collective
+from distcompat.plan.cells import POINT_TO_POINT, REDUCE_SCATTERS, UNCOALESCED, Cell, Collective
 from distcompat.plan.fallback_names import Fallback
-from distcompat.xla import collectives, objects, runtime
+from distcompat.xla import collectives, objects, outlines, runtime
 from distcompat.xla.collectives import OP_FALLBACKS, Collectives
-from distcompat.xla.context import Context, GetContext
+from distcompat.xla.context import Context, Hooks
 from distcompat.xla.meshes import Meshes
 from distcompat.xla.replica_groups import ReplicaGroups
 
@@ -43,9 +45,9 @@ _TAKE_UNEQUAL_GROUPS = (
 
 
 class GroupPatch:
-    def __init__(self, meshes: Meshes, context: GetContext, has_xm: Callable[[], bool]) -> None:
+    def __init__(self, meshes: Meshes, hooks: Hooks, has_xm: Callable[[], bool]) -> None:
         self._meshes = meshes
-        self._context = context
+        self._hooks = hooks
         self._has_xm = has_xm  # Whether xm is patched. Its import may end after the backend's.
 
     def apply(self, ledger: Ledger, backend: ModuleType) -> None:
@@ -58,7 +60,7 @@ class GroupPatch:
                     ledger.replace(cls, name, "XLA lacks some ops, and drops subgroups", make)
         if "make_send_channel_id" not in vars(cls):  # Then they are permutes, not channels.
             for name in ("send", "recv"):
-                ledger.wrap(cls, name, "it takes a group's rank for a replica", _to_one_peer)
+                ledger.wrap(cls, name, "it takes a group's rank for a replica", self._to_one_peer)
 
     def mesh(self, group: Group, call: Call, context: Context) -> ReplicaGroups:
         if call.size == 1 < runtime.size() and call.collective not in _TAKE_UNEQUAL_GROUPS:
@@ -80,11 +82,9 @@ class GroupPatch:
         members, groups = process_groups.members(group), self.mesh(group, call, context)
         return Collectives(members, groups, call.op, call.factor)
 
-    def _moves_objects(self, group: Group) -> bool:
-        is_subgroup = group.size() < process_groups.default_group().size()
-        return self._context(None, is_subgroup).uses(Fallback.XLA_OBJECTS)
-
     def _method(self, collective: Collective, name: str, own: Any, _: Any, patch: Patch) -> Any:
+        read = method_reader(collective, name)
+
         def native(group: Group, *args: Any, **kwargs: Any) -> Any:
             if own is ABSENT:
                 raise NotImplementedError(f"ProcessGroupXla has no {name} for these arguments.")
@@ -94,47 +94,80 @@ class GroupPatch:
             is_ours = patch.active and self._has_xm() and process_groups.is_registered(group)
             place = group.rank(), group.size()
             parsed = is_ours and arguments.parse(collective, name, place, args, kwargs)
-            if parsed and objects.is_move_on_the_cpu(parsed[0]) and self._moves_objects(group):
-                call, options = parsed
-                objects.move(call, lambda own: method(group, *spelling.spell(own, options)[1]))
-                return runtime.finished_work(call.outputs or call.inputs)
-            if not parsed or any(tensor.device.type != "xla" for tensor in parsed[0].tensors):
-                return native(group, *args, **kwargs)
-            call = parsed[0]
-            is_subgroup = call.size < process_groups.default_group().size()
-            context = self._context(None, is_subgroup)
-            needs_group = is_subgroup and collective not in _HONOUR_SUBGROUPS
-            if not _has_gap(call) and not (needs_group and context.uses(Fallback.XLA_SUBGROUPS)):
-                # Older releases have stubs, which raise before they trace anything.
-                with (
-                    _mesh(group, self.mesh(group, call, context)),
-                    contextlib.suppress(NotImplementedError),
-                ):
-                    if not _needs_plain_tensors(call):
-                        return native(group, *args, **kwargs)
-                    shapes.check(call)
-                    plain = _on_plain_tensors(call)
-                    native(group, *spelling.spell(plain, parsed[1])[1])
-                    for output, result in zip(_written(call), _written(plain), strict=True):
-                        runtime.overwrite(output, result)
-                    return runtime.finished_work(call.outputs or call.inputs)
-            shapes.check(call)
-            collectives.run(call, self.using(group, call, context))
-            return runtime.finished_work(call.outputs or call.inputs)
+            stock = functools.partial(native, group, *args, **kwargs)
+            if not parsed:
+                return stock()
+            call, options = parsed
+
+            def with_tensors_of(other: Call, function: Callable[..., Any]) -> Any:
+                return function(group, *spelling.spell(other, options)[1])
+
+            if objects.is_move_on_the_cpu(call):
+                staged = functools.partial(with_tensors_of, function=method)
+                run = functools.partial(self._move_objects, call, stock, staged)
+            elif all(tensor.device.type == "xla" for tensor in call.tensors):
+                plain = functools.partial(with_tensors_of, function=native)
+                run = functools.partial(self._run, group, call, stock, plain)
+            else:
+                return stock()
+            traced = functools.partial(outlines.of_group, group, read, (group, *args), kwargs)
+            return self._hooks.record(traced, run)
 
         method.__name__ = name
         return method
 
+    def _context(self, call: Call) -> Context:
+        context = self._hooks.context(call.collective, _is_in_a_subgroup(call))
+        return replace(context, cell=Cell(call.collective, call.op))
 
-def _to_one_peer(
-    original: Callable[..., Any], group: Group, tensors: Any, peer: int, tag: int = 0
-) -> Any:
-    """Only two replicas make this permute, so it can have no fallback that needs them all."""
-    token = runtime.between_two.set(True)
-    try:
-        return original(group, tensors, process_groups.members(group)[peer], tag)
-    finally:
-        runtime.between_two.reset(token)
+    def _move_objects(
+        self, call: Call, stock: Callable[[], Any], start: Callable[[Call], Any]
+    ) -> Any:
+        if not self._context(call).uses(Fallback.XLA_OBJECTS):
+            return stock()
+        objects.move(call, start)
+        return runtime.finished_work(call.outputs or call.inputs)
+
+    def _run(
+        self, group: Group, call: Call, stock: Callable[[], Any], native: Callable[[Call], Any]
+    ) -> Any:
+        """``native`` calls torch_xla's own method with another call's tensors."""
+        context = self._context(call)
+        needs_group = _is_in_a_subgroup(call) and call.collective not in _HONOUR_SUBGROUPS
+        if context.observes:
+            context.uses(Fallback.XLA_SUBGROUPS, needs_group)
+            if call.op in OP_FALLBACKS:
+                context.uses(OP_FALLBACKS[call.op])
+            return stock()
+        if not _has_gap(call) and not (needs_group and context.uses(Fallback.XLA_SUBGROUPS)):
+            # Older releases have stubs, which raise before they trace anything.
+            with _mesh(group, self.mesh(group, call, context)), suppress(NotImplementedError):
+                if not _needs_plain_tensors(call):
+                    return stock()
+                shapes.check(call)
+                plain = _on_plain_tensors(call)
+                native(plain)
+                for output, result in zip(_written(call), _written(plain), strict=True):
+                    runtime.overwrite(output, result)
+                return runtime.finished_work(call.outputs or call.inputs)
+        shapes.check(call)
+        collectives.run(call, self.using(group, call, context))
+        return runtime.finished_work(call.outputs or call.inputs)
+
+    def _to_one_peer(
+        self, original: Callable[..., Any], group: Group, tensors: Any, peer: int, tag: int = 0
+    ) -> Any:
+        """Send or receive. Only two replicas make this permute, so no fallback can serve it."""
+        replica = peer if self._hooks.observes() else process_groups.members(group)[peer]
+        token = runtime.between_two.set(True)
+        try:
+            return original(group, tensors, replica, tag)
+        finally:
+            runtime.between_two.reset(token)
+
+
+def _is_in_a_subgroup(call: Call) -> bool:
+    return bool(call.size < process_groups.default_group().size())
 
 
 def _has_gap(call: Call) -> bool:
@@ -154,9 +187,9 @@ def _is_reshaped(call: Call) -> bool:
 
 
 def _needs_plain_tensors(call: Call) -> bool:
-    """For what is this rank's own affair, such as a root's outputs being views."""
-    is_special = any(_is_special(call, tensor) for tensor in _written(call))
-    return is_special or bool(call.input_splits) or (call.peer is not None and _is_reshaped(call))
+    """For what is this rank's own affair, such as a root's outputs being parameters."""
+    is_refused = any(_is_refused(call, tensor) for tensor in _written(call))
+    return is_refused or bool(call.input_splits) or (call.peer is not None and _is_reshaped(call))
 
 
 def _written(call: Call) -> list[Tensor]:
@@ -165,10 +198,9 @@ def _written(call: Call) -> list[Tensor]:
     return call.outputs or (call.inputs if is_in_place else [])
 
 
-def _is_special(call: Call, tensor: Tensor) -> bool:
-    """torch_xla writes to a view and not to its base, and may refuse a leaf."""
-    is_refused = tensor.requires_grad and call.collective is not Collective.ALL_REDUCE
-    return bool(tensor._is_view() or is_refused)
+def _is_refused(call: Call, tensor: Tensor) -> bool:
+    """Whether torch_xla may refuse to write to this tensor, as it does to a leaf."""
+    return tensor.requires_grad and call.collective is not Collective.ALL_REDUCE
 
 
 def _on_plain_tensors(call: Call) -> Call:
@@ -187,7 +219,7 @@ def _on_plain_tensors(call: Call) -> Call:
     return layout.mapped(call, plain).but(input_splits=(), output_splits=())
 
 
-@contextlib.contextmanager
+@contextmanager
 def _mesh(group: Group, groups: ReplicaGroups) -> Iterator[None]:
     own, group._mesh = group._mesh, groups
     try:

@@ -53,6 +53,18 @@ def always_reduces() -> bool:
     return os.environ.get("XLA_ALWAYS_ALLREDUCE", "").lower() in ("1", "true")
 
 
+def has_numeric_token() -> bool:
+    return os.environ.get("DISABLE_NUMERIC_CC_TOKEN", "0").lower() in ("", "0", "false")
+
+
+def may_trace_for_others() -> bool:
+    """Whether this lone process may be tracing a graph that several replicas will run.
+
+    neuronx-distributed does so for inference, with a mocked world size or XLA_ALWAYS_ALLREDUCE.
+    """
+    return size() == 1 and (always_reduces() or only_compiles())
+
+
 def size() -> int:
     """As xm sees it. Asked before replication, torch_xla would cache 1 and never reduce again."""
     runtime = _runtime()
@@ -90,8 +102,12 @@ def end_step() -> None:
 
 
 def must_widen(tensor: Tensor, pin_layout: bool) -> bool:
-    """The CPU reduces bfloat16 by way of float32, and cannot do so once the layout is pinned."""
-    return pin_layout and tensor.dtype is torch.bfloat16 and kind() == "CPU"
+    """Whether the CPU will refuse this all-reduce: it cannot do bfloat16 with a pinned layout.
+
+    With more replicas than the runtime has, the graph is being traced for another machine.
+    """
+    is_refused = pin_layout and tensor.dtype is torch.bfloat16 and kind() == "CPU"
+    return is_refused and size() <= real_size()
 
 
 pinning: dict[str, bool] = collections.defaultdict(bool)

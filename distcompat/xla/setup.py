@@ -10,40 +10,39 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from distcompat.c10d import process_groups, spelling, versions
+from distcompat.c10d import process_groups, versions
 from distcompat.c10d.process_groups import Group
 from distcompat.environment.components import Component
 from distcompat.environment.settings import Settings
 from distcompat.environment.versions import release
-from distcompat.errors import MissingRanksError, ProbeError, summarize
-from distcompat.faults import catalogue
+from distcompat.errors import MissingRanksError, ProbeError, SettingsError, summarize
 from distcompat.faults.fault import Situation
 from distcompat.groups.registry import Registry
 from distcompat.groups.state import GroupState
 from distcompat.integrations import ddp
+from distcompat.intercept import observing
 from distcompat.intercept.ledger import Ledger
-from distcompat.plan.calls import TORCH_DTYPES
-from distcompat.plan.cells import REDUCTIONS, Cell, Collective, Grid, Op
+from distcompat.plan.cells import Cell, Collective
 from distcompat.plan.fallback_names import Fallback
 from distcompat.plan.notices import NoticeKind
-from distcompat.plan.plan import Plan, Step, make_plan
-from distcompat.plan.verdicts import CATALOGUE, NATIVE, Status, Verdict
-from distcompat.probe import attendance
+from distcompat.plan.verdicts import NATIVE, Status
+from distcompat.probe import attendance, from_report
 from distcompat.probe.deadline import Deadline
+from distcompat.probe.from_report import Reading
 from distcompat.probe.messages import announcements, fault_warnings
 from distcompat.probe.result import TURNED_OFF, ProbeResult
 from distcompat.probe.store_consensus import StoreConsensus
 from distcompat.xla import MODEL, functional, model, probe, process_group, runtime
-from distcompat.xla.collectives import OP_FALLBACKS
 from distcompat.xla.context import Context
 from distcompat.xla.fallbacks import Replica
 from distcompat.xla.meshes import Meshes
+from distcompat.xla.planning import SUM, Knowledge, Votes, fallback_for
 
 logger = logging.getLogger("distcompat")
 
@@ -51,21 +50,7 @@ _DEFAULT_TIMEOUT = 1800.0
 _THREAD_TIMEOUT = 30.0
 _PARTIAL_TIMEOUT = 60.0
 _CPU = torch.device("cpu")
-_REDUCTIONS = Grid(tuple(c for c in spelling.METHODS if c in REDUCTIONS), tuple(TORCH_DTYPES))
-_SUM = Cell(Collective.ALL_REDUCE, Op.SUM, "float32")
-
-
-@dataclass
-class _Knowledge:
-    """One replica's. A permute is tried by itself, and only for a job that makes one."""
-
-    votes: list[bool]
-    measured: dict[Cell, Verdict] = field(default_factory=dict)
-    failing: set[Cell] = field(default_factory=set)
-    """The cells whose fallback has failed."""
-    skipped: str = ""
-    has_tried_permute: bool = False
-    state: GroupState = field(default_factory=lambda: GroupState({"xla": "xla"}))
+Record = Callable[[Callable[[], Any], Callable[[], Any]], Any]
 
 
 class XlaSetup:
@@ -75,17 +60,17 @@ class XlaSetup:
         registry: Registry,
         settings: Callable[[], Settings],
         warn: Callable[..., None],
+        record: Record,
     ) -> None:
+        self.record = record
         self.meshes = Meshes()
         self._ledger = ledger
         self._registry = registry
         self._settings = settings
         self._warn = warn
-        self._groups = process_group.GroupPatch(
-            self.meshes, self._context, lambda: bool(self._native)
-        )
+        self._groups = process_group.GroupPatch(self.meshes, self, lambda: bool(self._native))
         self._native: dict[str, Callable[..., Tensor]] = {}
-        self._replicas: dict[tuple[str, int], _Knowledge] = {}
+        self._replicas: dict[tuple[str, int], Knowledge] = {}
         """By device and number of replicas. One process may hold several replicas, as threads."""
         self._with_store: weakref.WeakKeyDictionary[Group, str] = weakref.WeakKeyDictionary()
         """For each default group whose store works, a prefix for keys that no earlier one used."""
@@ -94,13 +79,21 @@ class XlaSetup:
     def patch(self, module: ModuleType) -> None:
         """xm, or the backend. A failure here must not become that of the user's import."""
         try:
-            if self._settings().observe:
-                self._warn("DISTCOMPAT=observe is not available on XLA, which stays stock.", None)
-                return
             with self._ledger.all_or_nothing():
                 (self._patch_model if module.__name__ == MODEL else self._patch_backend)(module)
         except Exception as error:
             self._warn(f"{module.__name__} is not repaired ({summarize(error)}).", None)
+
+    def observes(self) -> bool:
+        return self._settings().observe
+
+    def token_of(self, world: Group) -> str:
+        """Return a text that is the same on a default group's members, and new with each init."""
+        return self._with_store.get(world, "")
+
+    def is_in_use(self) -> bool:
+        """Whether the script has done more than import torch_xla, as some libraries do."""
+        return bool(self._replicas or (self._native and runtime.is_spmd()))
 
     def state(self) -> GroupState | None:
         """This replica's, once it has one."""
@@ -114,46 +107,71 @@ class XlaSetup:
                 process_groups.backends(world), notes=("Left alone: it is not torch_xla's.",)
             )
         with self._ledger.all_or_nothing():
-            functional.register(self._ledger, self._groups, self._context)
+            functional.register(self._ledger, self._groups, self)
             ddp.patch(self._ledger, self._registry, "its buckets' views may miss XLA's all-reduce")
         if world is process_groups.default_group():
             self._check_in(world, timeout)
-        plan = self._plan(_Knowledge(self._own_votes()))
+        plan = self._own_knowledge()[0].plan()
         note = "xla on xla will be probed at the first collective."
         return GroupState(process_groups.backends(world), {"xla": plan}, (note,))
 
     def _patch_model(self, xm: ModuleType) -> None:
         names = ("all_gather", "reduce_scatter", "all_to_all", "collective_permute")
         native = {name: getattr(xm, name) for name in names}
-        model.patch(self._ledger, xm, self._context)
+        model.patch(self._ledger, xm, self)
         self._native = native
 
     def _patch_backend(self, backend: ModuleType) -> None:
         def uses() -> bool:
             self._registry.count(Fallback.XLA_NEW_GROUP)
-            return Fallback.XLA_NEW_GROUP not in self._settings().skip
+            return Fallback.XLA_NEW_GROUP not in self._settings().skip and not self.observes()
 
         self._groups.apply(self._ledger, backend)
         process_group.patch_new_group(self._ledger, backend, uses)
 
-    def _context(self, collective: Collective | None = None, is_partial: bool = False) -> Context:
-        """``is_partial``: some replicas may never make this call."""
-        timeout = self._settings().timeout or _DEFAULT_TIMEOUT
+    def context(self, collective: Collective, is_partial: bool) -> Context:
         key = runtime.device(), runtime.size()
         if key not in self._replicas:
-            known = _Knowledge(self._own_votes())
-            self._learn(known, probe.GROUPED, is_partial, timeout)
-            self._replicas[key] = known
+            self._replicas[key] = self._first_call(is_partial)
         known = self._replicas[key]
         if collective is Collective.PERMUTE and not known.has_tried_permute:
             known.has_tried_permute = True
             for message in fault_warnings([self._situation]):
                 self._warn(message, runtime.rank() == 0, NoticeKind.KNOWN_FAULT)
             if not known.skipped or runtime.only_compiles():
-                self._learn(known, [probe.PERMUTE], is_partial, timeout)
-        return Context(
-            known.state.plans["xla"], self._registry.counts, self._native, self._registry.told
-        )
+                self._learn(known, [probe.PERMUTE], is_partial)
+        plan, observes = known.state.plans["xla"], known.state.observes
+        return Context(plan, self._registry, self._native, Cell(collective), observes)
+
+    def _first_call(self, is_partial: bool) -> Knowledge:
+        known, problem = self._own_knowledge()
+        logs = runtime.rank() == 0
+        if self._settings().verify:
+            self._warn("DISTCOMPAT_VERIFY is not available on XLA: no call is checked.", logs)
+        self._learn(known, probe.GROUPED, is_partial)
+        if known.votes.has_bad_report and not known.votes.has_report:
+            raise SettingsError(f"DISTCOMPAT_FROM: {problem or 'another replica cannot read it.'}")
+        if problem:
+            self._warn(f"DISTCOMPAT_FROM: {problem}", logs)
+        if wrong := known.advice.wrong_collectives(leave_out=probe.CELLS):
+            self._warn(
+                f"The report that DISTCOMPAT_FROM names has wrong values from {', '.join(wrong)} "
+                "over all replicas. On XLA nothing repairs that.",
+                logs,
+            )
+        if known.state.observes and logs:
+            observing.list_at_exit(self._ledger, self._registry)
+        return known
+
+    def _own_knowledge(self) -> tuple[Knowledge, str]:
+        """Return what this replica knows by itself, and what is wrong with its saved report."""
+        settings, found = self._settings(), Reading()
+        if settings.from_report:
+            stack = {str(name): version for name, version in self._situation.versions.items()}
+            found = from_report.read(settings.from_report, stack, {"xla": "xla"})
+        advice = found.advice.get("xla")
+        known = Knowledge.before_the_probe(self._situation, settings, advice, found.is_bad)
+        return known, found.problem
 
     @functools.cached_property
     def _situation(self) -> Situation:
@@ -174,23 +192,8 @@ class XlaSetup:
             return  # torch_xla's DummyStore holds nothing.
         self._with_store[world] = consensus.name
 
-    def _own_votes(self) -> list[bool]:
-        """What the graph ORs over the replicas, so that all arrive at one plan."""
-        settings, listed = self._settings(), catalogue.judge(probe.CELLS, {}, [self._situation])
-        if settings.verify:
-            self._warn(
-                "DISTCOMPAT_VERIFY is not available on XLA: its calls are not checked.", None
-            )
-        return [
-            *(listed[cell].is_gap for cell in probe.CELLS),
-            *(name in settings.force for name in Fallback),
-            *(name not in settings.skip for name in Fallback),
-        ]
-
-    def _learn(
-        self, known: _Knowledge, cells: Sequence[Cell], is_partial: bool, timeout: float
-    ) -> None:
-        logs = runtime.rank() == 0
+    def _learn(self, known: Knowledge, cells: Sequence[Cell], is_partial: bool) -> None:
+        logs, timeout = runtime.rank() == 0, self._settings().timeout or _DEFAULT_TIMEOUT
         skipped = self._obstacle() or self._absence(cells[0], is_partial, timeout)
         # Under neuron_parallel_compile, so that the real run finds the graph compiled.
         compiles = runtime.only_compiles() and runtime.real_size() > 1 and self._settings().probe
@@ -205,15 +208,16 @@ class XlaSetup:
                     self._warn(f"On XLA, {skipped}", logs)
         if not known.measured:
             known.skipped = skipped
-        plan = self._plan(known)
+        plan = known.plan()
         withdrawn = frozenset(
-            (cell, _fallback(cell)) for cell in known.failing if plan.verdicts[cell].is_gap
+            (cell, fallback_for(cell)) for cell in known.failing if plan.verdicts[cell].is_gap
         )
         told = list(announcements(ProbeResult(known.measured, withdrawn, 0, known.skipped), plan))
         for level, message in told:
             if logs and message not in known.state.notes:
                 logger.log(level, "distcompat: %s", message)
-        known.state = GroupState({"xla": "xla"}, {"xla": plan}, tuple(text for _, text in told))
+        notes, observes = tuple(text for _, text in told), known.votes.observes
+        known.state = GroupState({"xla": "xla"}, {"xla": plan}, notes, observes=observes)
 
     def _absence(self, topic: Cell, is_partial: bool, timeout: float) -> str:
         """Why not every replica will run the probe's graph, which would then never end."""
@@ -261,7 +265,7 @@ class XlaSetup:
             return True
         return False
 
-    def _probe(self, known: _Knowledge, cells: Sequence[Cell], timeout: float) -> None:
+    def _probe(self, known: Knowledge, cells: Sequence[Cell], timeout: float) -> None:
         size, skip_risky = runtime.size(), runtime.kind() == "NEURON"
         native = runtime.Unrepaired(self._native, pin_layout=False)
         natively = functools.partial(_natively, native)
@@ -279,7 +283,8 @@ class XlaSetup:
             lambda tensor: native.all_reduce("sum", [tensor], [])[0],
             functools.partial(self._execute, timeout=timeout),
         )
-        verdicts, known.votes = graphs.run(batch, known.votes)
+        verdicts, flags = graphs.run(batch, known.votes.flags())
+        known.votes = Votes.from_flags(flags)
         measured = probe.by_cell(batch, verdicts, natively)
         failing = {c for c, v in probe.by_cell(batch, verdicts, by_fallback).items() if v.is_gap}
         if measured.get(probe.ALL_TO_ALL, NATIVE).status is Status.REFUSED:
@@ -287,7 +292,7 @@ class XlaSetup:
             failing = failing - {probe.ALL_TO_ALL} | (
                 {probe.ALL_TO_ALL} if probe.ALL_GATHER in failing else set()
             )
-        known.measured |= measured | {_SUM: NATIVE}
+        known.measured |= measured | {SUM: NATIVE}
         known.failing |= failing
 
     def _execute(self, build: Callable[[], Tensor], timeout: float) -> list[float]:
@@ -311,35 +316,6 @@ class XlaSetup:
         if isinstance(numbers, RuntimeError):
             raise numbers
         return numbers
-
-    def _plan(self, known: _Knowledge) -> Plan:
-        measured, failing, remaining = known.measured, known.failing, iter(known.votes)
-        doubted = [cell for cell in probe.CELLS if next(remaining)]
-        force = frozenset(name for name in Fallback if next(remaining))
-        skip = frozenset(name for name in Fallback if not next(remaining))
-        verdicts = catalogue.judge(
-            [*probe.CELLS, *_REDUCTIONS.cells()], measured, [self._situation]
-        )
-        for cell in doubted:
-            if not verdicts[cell].is_gap:
-                verdicts[cell] = Verdict(
-                    Status.DISTRUSTED, "another replica has a known fault", CATALOGUE
-                )
-        routes = {
-            cell: (Step(fallback, _SUM),)
-            for cell, verdict in verdicts.items()
-            if (fallback := _fallback(cell)) not in skip and cell not in failing
-            if verdict.is_gap or (fallback in force and cell in probe.CELLS)
-        }
-        broken = frozenset(c for c, v in verdicts.items() if v.is_broken and c not in routes)
-        empty = make_plan("xla", "xla", {}, force, skip)
-        return replace(empty, verdicts=verdicts, routes=routes, broken=broken)
-
-
-def _fallback(cell: Cell) -> Fallback:
-    if cell.op in OP_FALLBACKS:
-        return OP_FALLBACKS[cell.op]
-    return Fallback.XLA_PERMUTE if cell == probe.PERMUTE else Fallback.XLA_EXPAND_GROUPS
 
 
 def _natively(

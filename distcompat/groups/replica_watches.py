@@ -1,0 +1,128 @@
+"""The watch on XLA: which watch a replica has, and showing it the calls that are traced.
+
+A replica with a process of its own has that process's watch, which needs a process group. Where
+replicas are threads, as on a CPU or an older TPU, each gets a watch of its own.
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from distcompat.c10d import process_groups, stores
+from distcompat.groups import exiting
+from distcompat.groups.services import Services
+from distcompat.intercept.ledger import Patch
+from distcompat.watch import sites
+from distcompat.watch.findings import Results
+from distcompat.watch.recorder import Recorder
+from distcompat.watch.watch import Watch
+from distcompat.xla import runtime
+from distcompat.xla.outlines import Traced
+
+_REASON = "to watch that XLA's replicas stay in step"
+
+_UNDER_SPMD = (
+    "Under SPMD the compiler adds XLA's collectives, so none of them is probed, repaired, verified "
+    "or watched."
+)
+_ON_XLA = "On XLA no result is verified, and the replicas' parameters are not compared."
+_WITHOUT_A_GROUP = (
+    "The replicas' calls are not compared either, as that needs a process group of all of them."
+)
+
+
+class ReplicaWatches:
+    def __init__(
+        self, services: Services, results: Results, of_process: Callable[[], Watch | None]
+    ) -> None:
+        self._services = services
+        self._results = results
+        self._of_process = of_process
+        self._of_threads: dict[str, Watch] = {}
+        """By device."""
+        self._store, self._address = stores.in_process()
+
+    def current(self, device: torch.device | None = None) -> Watch | None:
+        """Return the watch of a device's replica, or by default of this thread's."""
+        size = runtime.size()
+        if size == 1 or size != runtime.real_size():
+            return None
+        if runtime.local_replicas() == 1:
+            watch = self._of_process()
+        else:
+            watch = self._of_thread(str(device or runtime.device()), size)
+        return watch if watch and watch.is_on and watch.size == size else None
+
+    def _of_thread(self, device: str, size: int) -> Watch | None:
+        if device in self._of_threads or self._services.settings().watch == "off":
+            return self._of_threads.get(device)
+        if device != runtime.device() or not sites.callers(sys._getframe()):
+            return None  # This is not the replica's own thread, but such as autograd's.
+        world = process_groups.default_group()
+        if runtime.local_replicas() == size:
+            store, address = self._store, self._address
+        elif world is not None and world.size() == size:
+            store, address = process_groups.store(world), None
+        else:
+            return None
+        services, thread = self._services, threading.get_ident()
+        exiting.at_exit(services.ledger, _REASON, self._leave)
+        if __name__ not in services.ledger:
+            services.ledger.record(__name__, Patch("threads", _REASON, self._leave))
+        watch = Watch(Recorder(), runtime.rank(), size, services.settings(), self._results, thread)
+        self._of_threads[device], watch.token = watch, "threads"
+        watch.start(store, address)
+        return watch
+
+    def unavailable(self) -> list[str]:
+        """Return a sentence for each thing that distcompat cannot do for these replicas."""
+        if runtime.is_spmd():
+            return [_UNDER_SPMD]
+        is_wanted = self._services.settings().watch != "off" and runtime.size() > 1
+        is_watched = self._of_threads or self.current()
+        return [_ON_XLA, *([_WITHOUT_A_GROUP] if is_wanted and not is_watched else [])]
+
+    def _leave(self) -> None:
+        for watch in list(self._of_threads.values()):
+            watch.leave()
+
+    def record(self, read: Callable[[], Traced | None], call: Callable[[], Any]) -> Any:
+        """Make a call, and record it. Nothing that goes wrong here may reach the script."""
+        try:
+            traced = read()
+        except Exception:
+            traced = None  # The call itself will say what is wrong with its arguments.
+        watch = self._watch_for(traced) if traced else None
+        if traced is None or watch is None:
+            return call()
+        return watch.recorder.trace((tuple(traced.replicas), *traced.outline), call)
+
+    def _watch_for(self, traced: Traced) -> Watch | None:
+        device = traced.outline.device
+        try:
+            watch = self.current(device if isinstance(device, torch.device) else None)
+        except Exception as error:
+            self._results.limit = f"it could not start on XLA ({type(error).__name__})"
+            return None
+        if watch is None:
+            return None
+        if _is_for_dynamo(sys._getframe()):
+            watch.observer.replays = True
+            return None
+        is_renumbered = runtime.local_replicas() == 1 and watch.rank != runtime.rank()
+        if is_renumbered and len(traced.replicas) < watch.size:
+            # A TPU numbers its replicas by the topology, and a launcher its ranks by the host.
+            watch.observer.omits_tracks = True
+            return None
+        return watch
+
+
+def _is_for_dynamo(frame: FrameType) -> bool:
+    """Whether the graph will be run again without being traced, as torch.compile's are."""
+    return any(
+        one.f_code.co_filename.endswith("dynamo_bridge.py") for one in sites.frames_from(frame)
+    )

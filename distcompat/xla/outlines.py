@@ -1,0 +1,63 @@
+"""What the watch is told of a call that is traced for XLA."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from distcompat.c10d import process_groups
+from distcompat.c10d.outline import Outline, Reader
+from distcompat.c10d.process_groups import Group
+from distcompat.plan.cells import Collective
+from distcompat.xla import replica_groups, runtime
+from distcompat.xla.repairs import OPS, Arguments
+
+
+class Traced(NamedTuple):
+    replicas: Sequence[int]
+    """Those that must make the call, in ascending order."""
+    outline: Outline
+
+
+def tensors_of(given: Arguments) -> Any:
+    """Return the tensor or the list that a call of ``xm`` was given."""
+    arguments = vars(given)
+    return next(arguments[n] for n in ("inputs", "input", "value", "tensors") if n in arguments)
+
+
+def of_xm(collective: Collective, given: Arguments) -> Traced | None:
+    """Return None for a call in which this replica has no part."""
+    found = tensors_of(given)
+    tensors = [found] if isinstance(found, Tensor) else found
+    if collective is Collective.PERMUTE:
+        replicas = {
+            rank for pair in replica_groups.checked_pairs(given.pairs, None) for rank in pair
+        }
+    elif groups := replica_groups.checked(given.groups, None, ""):
+        replicas = {rank for group in groups if runtime.rank() in group for rank in group}
+    else:
+        replicas = set(range(runtime.size()))
+    if runtime.rank() not in replicas or not isinstance(tensors, list | tuple) or not tensors:
+        return None
+    first, size = tensors[0], sum(tensor.nbytes for tensor in tensors)
+    ordered, root = sorted(replicas), getattr(given, "root_ordinal", None)
+    outline = Outline(
+        str(collective),
+        type(first),
+        first.dtype,
+        size * len(ordered) if collective is Collective.ALL_GATHER else size,
+        first.device,
+        OPS.get(getattr(given, "reduce_type", "")),
+        ordered.index(root) if root in replicas else None,
+    )
+    return Traced(ordered, outline)
+
+
+def of_group(group: Group | None, read: Reader, args: tuple[Any, ...], kwargs: Any) -> Traced:
+    """Read a call of torch.distributed. With no group, it is over all replicas."""
+    replicas = range(runtime.size()) if group is None else sorted(process_groups.members(group))
+    outline = Outline(*read(args, kwargs)[1:])
+    if not isinstance(outline.device, torch.device):  # An object collective's bytes.
+        outline = outline._replace(device=torch.device(runtime.device()))
+    return Traced(replicas, outline)
