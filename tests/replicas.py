@@ -13,6 +13,8 @@ import pytest
 import ranks
 import torch
 
+from distcompat.xla.cpu_threads import share_executables
+
 VERSION = importlib.util.find_spec("torch_xla") and importlib.metadata.version("torch_xla")[:3]
 needs_replicas = pytest.mark.skipif(VERSION != "2.9", reason="needs torch_xla 2.9")
 needs_xla = pytest.mark.skipif(not VERSION, reason="needs torch_xla")
@@ -52,7 +54,7 @@ def _main(_, function, size, args, on, fault, threads, deadline):
     from torch_xla._internal import pjrt
 
     _barrier, _store = threading.Barrier(size), torch.distributed.HashStore()
-    _share_executables(torch_xla._XLAC)
+    share_executables(torch_xla._XLAC)
     for injected in (fault or "").split():
         FAULTS[injected](torch_xla._XLAC)
     if on:
@@ -72,25 +74,6 @@ def _main(_, function, size, args, on, fault, threads, deadline):
             pjrt.initialize_multiprocess(0, 1)
         results = {0: replica()}
     return [results[rank] for rank in sorted(results)]
-
-
-def _share_executables(bindings):
-    """The CPU's replicas only find each other inside one executable, so one compiles at a time."""
-    lock, tokens = threading.Lock(), {}
-
-    def locked(original):
-        def call(*args, **kwargs):
-            device = bindings._xla_get_default_device()
-            bindings._xla_wait_device_ops(bindings._xla_real_devices([device]))
-            # Dropping it frees the inputs, and that can wait for the step with the GIL held.
-            tokens[device] = bindings._get_all_reduce_token(device)
-            with lock:
-                return original(*args, **kwargs)
-
-        return call
-
-    for name in ("_xla_step_marker", "_xla_sync_multi"):
-        setattr(bindings, name, locked(getattr(bindings, name)))
 
 
 def values(*tensors):
@@ -148,4 +131,34 @@ def _permute_backwards(bindings):
     )
 
 
-FAULTS = {"dropped": _drop_groups, "mistaken": _mistake_groups, "backwards": _permute_backwards}
+def _drop_groups_when_large(bindings):
+    """The probe's tensors are too small to show this."""
+    single, in_place = bindings._xla_all_reduce, bindings._xla_all_reduce_inplace
+
+    def kept(groups, tensor):
+        return groups if tensor.numel() < 1000 else []
+
+    bindings._xla_all_reduce = lambda op, t, scale, groups, pin: single(
+        op, t, scale, kept(groups, t), pin
+    )
+    bindings._xla_all_reduce_inplace = lambda op, ts, scale, groups, pin: in_place(
+        op, ts, scale, kept(groups, ts[0]), pin
+    )
+
+
+def _abort_on_all_to_all(bindings):
+    bindings._xla_all_to_all = lambda *args: os.abort()
+
+
+def _never_compile(bindings):
+    bindings._xla_reduce_scatter = lambda *args: threading.Event().wait()
+
+
+FAULTS = {
+    "dropped": _drop_groups,
+    "mistaken": _mistake_groups,
+    "backwards": _permute_backwards,
+    "large": _drop_groups_when_large,
+    "aborts": _abort_on_all_to_all,
+    "stuck": _never_compile,
+}

@@ -85,7 +85,7 @@ MAY_IMPORT = {
     "xla": {*TOOLS, *STATE, "intercept", "integrations"},
     "groups": {*TOOLS, "verify", "watch", "intercept", "integrations", "xla"},
     "api": {*TOOLS, "groups", "watch"},
-    "doctor": {*TOOLS, "intercept.ledger", "api", "explain"},
+    "doctor": {*TOOLS, "intercept.ledger", "xla", "api", "explain"},
     "explain": BASE,
     "cli": {*BASE, "intercept", "api", "doctor", "explain"},
     "auto": {"api"},
@@ -142,5 +142,6 @@ def test_no_imports_form_a_cycle_and_every_module_is_used():
         *(name for names in found.values() for name in names),
     }
     packages = {module.rpartition(".")[0] for module in found}
-    # A child process runs the first, and --reproducer prints the second.
-    assert found.keys() - used - packages == {"doctor.run.worker", "doctor.report.script"}
+    # A child process runs the first, and --reproducer prints the others.
+    unused = {"doctor.run.worker", "doctor.report.script", "doctor.xla.script"}
+    assert found.keys() - used - packages == unused

@@ -58,7 +58,7 @@ def test_the_replica_that_traced_another_call_is_named_with_no_compile_but_the_p
             f"all_reduce AVG of 1 float32, at {line_of(in_step_and_then_not, 'ReduceOp.AVG')}"
         )
         (warning,) = healthy.warnings
-        assert "check() cannot check everything" in warning and "no result is verified" in warning
+        assert "check() cannot check everything here. On XLA no result can be verified" in warning
         assert "DISTCOMPAT_VERIFY" not in str(healthy)
 
 

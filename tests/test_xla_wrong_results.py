@@ -121,10 +121,8 @@ def test_observing_probes_and_lists_the_repairs_but_changes_no_graph():
     ours = run(observed, 4, fault="dropped", env={"DISTCOMPAT": "observe"})
     assert [one[:2] for one in ours] == [one[:2] for one in stock] and ours[0][0] == [[4]]
     report = ours[0][2]
-    assert {name for repair in report.repairs for name in repair.fallbacks} == {
-        "avg",
-        *(f"xla_{name}" for name in "broadcast expand_groups scale subgroups token views".split()),
-    }
+    names = {name.removeprefix("xla_") for repair in report.repairs for name in repair.fallbacks}
+    assert names == {"avg", "broadcast", "expand_groups", "scale", "subgroups", "token", "views"}
     assert all(repair.line.startswith(__file__) for repair in report.repairs)
     assert "would have run" in str(report)
 

@@ -61,6 +61,8 @@ class JobReport:
     """The few ranks that have lately kept the others waiting longest."""
     watch_limit: str = ""
     """Why the watch cannot compare the ranks, if so."""
+    unavailable: tuple[str, ...] = ()
+    """A sentence for each thing that distcompat cannot do in this job, as on XLA."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -76,6 +78,7 @@ class JobReport:
             "findings": [finding.to_dict() for finding in self.findings],
             "waiting": list(map(asdict, self.waiting)),
             "watch_limit": self.watch_limit,
+            "unavailable": list(self.unavailable),
             "warnings": list(self.warnings),
             "out_of_reach": list(OUT_OF_REACH),
         }
@@ -94,7 +97,9 @@ class JobReport:
         mode = "observing" if observes else "on" if self.installed else "off"
         backends = Overview(self.capabilities, bool(observes))
         yield f"{self._verdict()} distcompat is {mode} ({versions})."
-        if self.installed:
+        if self.unavailable:
+            yield textwrap.fill(" ".join([backends.scope(), *self.unavailable]), 100)
+        elif self.installed:
             yield f"{backends.scope()} {self._watch()}"
             yield self._verification()
         if self.findings:
@@ -224,6 +229,7 @@ def report(full: bool = False) -> JobReport:
         findings=tuple(installation.watched.findings),
         waiting=tuple(installation.watched.shares),
         watch_limit=installation.watched.limit,
+        unavailable=tuple(installation.unavailable()),
     )
 
 

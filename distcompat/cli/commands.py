@@ -9,7 +9,7 @@ from collections.abc import Callable
 import distcompat
 from distcompat.cli import doctor, explain, run
 from distcompat.doctor.pasted.text import MOST_MEBIBYTES
-from distcompat.doctor.sweep.schedule import MAX_SIZE, REPEATS
+from distcompat.doctor.sweep.schedule import REPEATS
 
 _MOST_RANKS, _MOST_REPEATS = 64, 10_000
 _MOST_DEVICES, _MOST_GB_PER_S = 1024, 10**12
@@ -56,7 +56,6 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-size",
         type=_size,
-        default=MAX_SIZE,
         metavar="SIZE",
         help="the sweep's largest tensor, such as 512KiB or 1GiB (default: 64MiB, at most 16GiB)",
     )

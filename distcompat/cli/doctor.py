@@ -20,6 +20,8 @@ from distcompat.doctor.report.verdict import Verdict
 from distcompat.doctor.run.supervisor import Supervisor, Terminated
 from distcompat.doctor.run.task import Task
 from distcompat.doctor.sweep.schedule import MAX_SIZE
+from distcompat.doctor.xla import settings as xla
+from distcompat.environment import packages
 from distcompat.environment.launcher import Launch, read_launch
 from distcompat.errors import InputError
 
@@ -122,13 +124,17 @@ def _job() -> Launch | None:
 
 def _task(options: Namespace) -> Task:
     """A sweep that is asked to go further gets more time, unless the time is given too."""
-    size = options.max_size / MAX_SIZE
+    backend, max_size, seconds = options.backend, options.max_size or MAX_SIZE, TIMEOUT
+    if xla.has_an_accelerator(packages.installed(), os.environ):
+        backend = backend or "xla"
+        seconds = xla.TIMEOUT if xla.is_xla(backend) else TIMEOUT
+    elif xla.is_xla(backend):
+        max_size = options.max_size or xla.MAX_SIZE_ON_A_CPU
+    size = max_size / MAX_SIZE
     further = options.repeats * max(size, 1 / 16) if options.repeats else max(0, size - 1)
-    timeout = options.timeout or min(LONGEST_TIMEOUT, TIMEOUT + _SECONDS_A_SWEEP * further)
+    timeout = options.timeout or min(LONGEST_TIMEOUT, seconds + _SECONDS_A_SWEEP * further)
     deadline = time.monotonic() + timeout
-    return Task(
-        options.backend, timeout, deadline, options.modules, options.max_size, options.repeats
-    )
+    return Task(backend, timeout, deadline, options.modules, max_size, options.repeats)
 
 
 def _show(report: DoctorReport, old: DoctorReport | None, options: Namespace) -> int:

@@ -21,7 +21,7 @@ _SURE_NAME = (
 # torch's and the tokenizers' own messages use these words for harmless things.
 _DOUBTFUL_NAME = r"token|key|auth|signature|(?<![a-z])(?:pass|pwd|pw|pat|sig|pin|otp)"
 _HARMLESS_PREFIX = (
-    r"(?<![a-z])(?:eos|bos|pad|unk|sep|cls|mask|per|dispatch|store|forward|backward)[_-]?$"
+    r"(?<![a-z])(?:eos|bos|pad|unk|sep|cls|mask|cc|per|dispatch|store|forward|backward)[_-]?$"
 )
 _SUFFIX = r"\d\d?|value|b64|base(?:64)?|hash|read|write|prod|dev"
 _LABEL = (

@@ -170,8 +170,8 @@ FAULTS = (
         symptom="No gradient flows back through xm.all_reduce once there are several replicas, "
         "though it does on one. The parameters before it silently get none from that path.",
         backends=_XLA,
-        cure="Use AllReduceSumLayer from torch_xla.core.functions, which sums the gradients too, or "
-        "that module's all_reduce, which passes each replica its own.",
+        cure="Use AllReduceSumLayer from torch_xla.core.functions, which sums the gradients too, "
+        "or that module's all_reduce, which passes each replica its own.",
         link="https://github.com/pytorch/xla/issues/6319",
         evidence=Evidence.REPRODUCED,
     ),

@@ -29,10 +29,7 @@ _UNDER_SPMD = (
     "Under SPMD the compiler adds XLA's collectives, so none of them is probed, repaired, verified "
     "or watched."
 )
-_ON_XLA = "On XLA no result is verified, and the replicas' parameters are not compared."
-_WITHOUT_A_GROUP = (
-    "The replicas' calls are not compared either, as that needs a process group of all of them."
-)
+_NOT_VERIFIED = "On XLA no result can be verified."
 
 
 class ReplicaWatches:
@@ -82,9 +79,14 @@ class ReplicaWatches:
         """Return a sentence for each thing that distcompat cannot do for these replicas."""
         if runtime.is_spmd():
             return [_UNDER_SPMD]
-        is_wanted = self._services.settings().watch != "off" and runtime.size() > 1
-        is_watched = self._of_threads or self.current()
-        return [_ON_XLA, *([_WITHOUT_A_GROUP] if is_wanted and not is_watched else [])]
+        limit = self._results.limit
+        if self._services.settings().watch == "off":
+            limit = "it is turned off"
+        elif runtime.size() > 1 and not (limit or self._of_threads or self.current()):
+            limit = "they have no process group"
+        if limit:
+            return [_NOT_VERIFIED, f"The watch cannot compare the replicas, because {limit}."]
+        return [_NOT_VERIFIED, "The watch compares the replicas' calls, but not their parameters."]
 
     def _leave(self) -> None:
         for watch in list(self._of_threads.values()):

@@ -15,8 +15,9 @@ from torch import Tensor
 from distcompat.errors import ProbeError, summarize
 from distcompat.plan.cells import Cell, Collective, TensorTrait
 from distcompat.plan.verdicts import NATIVE, TRIED, Status, Verdict, worst
-
-ReplicaGroups = list[list[int]]
+from distcompat.probe.parts import Part, parts_of
+from distcompat.xla import replica_groups
+from distcompat.xla.replica_groups import ReplicaGroups
 
 ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL = (
     Cell(collective, trait=TensorTrait.SUBGROUP)
@@ -49,31 +50,29 @@ class ReplicaTrial:
         """This replica's input and its right result. Small, so exact even under XLA_USE_BF16."""
         if self.cell == PERMUTE:
             source = next(source for source, target in self.groups if target == rank)
-            return _values(rank, 3), _values(source, 3)
+            return _values([rank], Part(0)), _values([source], Part(0))
         members = next(group for group in self.groups if rank in group)
-        inputs = [_values(member, len(members)) for member in members]
-        sums, position = [sum(column) for column in zip(*inputs, strict=True)], members.index(rank)
-        return inputs[position], {
-            ALL_REDUCE: sums,
-            ALL_GATHER: [value for values in inputs for value in values],
-            REDUCE_SCATTER: [sums[position]],
-            ALL_TO_ALL: [values[position] for values in inputs],
-        }[self.cell]
+
+        def numbers(parts: list[Part]) -> list[int]:
+            return [number for part in parts for number in _values(members, part)]
+
+        given, right = parts_of(self.cell.collective, members.index(rank), len(members), root=0)
+        return numbers(given), numbers(right)
 
 
-def _values(rank: int, count: int) -> list[int]:
-    return [(1 + 3 * rank + 5 * index) % 17 + 1 for index in range(count)]
+def _values(members: list[int], part: Part) -> list[int]:
+    """Return a part's two numbers. With no source, they are the sum over the members."""
+    ranks = members if part.source is None else [members[part.source]]
+    return [sum((3 * rank + 5 * part.target + at) % 17 + 1 for rank in ranks) for at in (1, 8)]
 
 
 def trials(size: int, implementation: Implementation, skip_risky: bool) -> Iterator[ReplicaTrial]:
     """``skip_risky``: Neuron takes only some groups, and has neuron-all-to-all-compile-error."""
-    width = next((width for width in (2, 3, 5, 7) if size % width == 0 and width < size), 1)
-    near = [list(range(start, start + width)) for start in range(0, size, width)]
-    far = [list(range(start, size, size // width)) for start in range(size // width)]
+    layouts = replica_groups.to_try(size, skip_risky)
     for cell in GROUPED[:-1] if skip_risky else GROUPED:
-        for groups in [near] if skip_risky or width == 1 else [near, far]:
+        for groups in layouts:
             yield ReplicaTrial(cell, groups, implementation)
-    if width > 1:
+    if len(layouts[0]) < size:
         yield ReplicaTrial(ALL_REDUCE, [[rank] for rank in range(size)], implementation)
     yield ReplicaTrial(PERMUTE, [[rank, (rank + 1) % size] for rank in range(size)], implementation)
 

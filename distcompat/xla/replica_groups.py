@@ -67,6 +67,14 @@ def among(created: Sequence[list[int]], own: int, size: int) -> ReplicaGroups:
     return sorted(created[first:end])
 
 
+def to_try(size: int, only_neighbours: bool) -> list[ReplicaGroups]:
+    """Return groups of neighbours and, if they differ, groups of the same size that are spread."""
+    width = next((width for width in (2, 3, 5, 7) if size % width == 0 and width < size), 1)
+    near = [list(range(start, start + width)) for start in range(0, size, width)]
+    far = [list(range(start, size, size // width)) for start in range(size // width)]
+    return [near] if only_neighbours or width == 1 else [near, far]
+
+
 def group_of(groups: ReplicaGroups, rank: int, size: int) -> list[int]:
     return next((group for group in groups if rank in group), list(range(size)))
 

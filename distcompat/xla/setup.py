@@ -43,6 +43,7 @@ from distcompat.xla.context import Context
 from distcompat.xla.fallbacks import Replica
 from distcompat.xla.meshes import Meshes
 from distcompat.xla.planning import SUM, Knowledge, Votes, fallback_for
+from distcompat.xla.replica_groups import ReplicaGroups
 
 logger = logging.getLogger("distcompat")
 
@@ -74,6 +75,7 @@ class XlaSetup:
         """By device and number of replicas. One process may hold several replicas, as threads."""
         self._with_store: weakref.WeakKeyDictionary[Group, str] = weakref.WeakKeyDictionary()
         """For each default group whose store works, a prefix for keys that no earlier one used."""
+        self._has_a_group = False
         self._barriers: dict[int, threading.Barrier] = {}
 
     def patch(self, module: ModuleType) -> None:
@@ -93,7 +95,7 @@ class XlaSetup:
 
     def is_in_use(self) -> bool:
         """Whether the script has done more than import torch_xla, as some libraries do."""
-        return bool(self._replicas or (self._native and runtime.is_spmd()))
+        return bool(self._replicas or self._has_a_group or (self._native and runtime.is_spmd()))
 
     def state(self) -> GroupState | None:
         """This replica's, once it has one."""
@@ -106,6 +108,7 @@ class XlaSetup:
             return GroupState(
                 process_groups.backends(world), notes=("Left alone: it is not torch_xla's.",)
             )
+        self._has_a_group = True
         with self._ledger.all_or_nothing():
             functional.register(self._ledger, self._groups, self)
             ddp.patch(self._ledger, self._registry, "its buckets' views may miss XLA's all-reduce")
@@ -319,7 +322,7 @@ class XlaSetup:
 
 
 def _natively(
-    native: runtime.Unrepaired, cell: Cell, tensor: Tensor, groups: probe.ReplicaGroups
+    native: runtime.Unrepaired, cell: Cell, tensor: Tensor, groups: ReplicaGroups
 ) -> list[Tensor]:
     if cell == probe.ALL_REDUCE:
         single = runtime.bindings()._xla_all_reduce("sum", tensor, 1.0, groups, False)
@@ -334,7 +337,7 @@ def _natively(
 
 
 def _by_fallback(
-    replica: Replica, cell: Cell, tensor: Tensor, groups: probe.ReplicaGroups
+    replica: Replica, cell: Cell, tensor: Tensor, groups: ReplicaGroups
 ) -> list[Tensor]:
     if cell == probe.ALL_REDUCE:
         return replica.all_reduce("sum", [tensor], groups)

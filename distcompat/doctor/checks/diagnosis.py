@@ -1,12 +1,10 @@
 """From what the children did to checks and findings. Pure."""
 
-import statistics
 from collections.abc import Collection, Iterator
 
-from distcompat.doctor.checks import cures, privacy
+from distcompat.doctor.checks import cures, privacy, timing_findings
 from distcompat.doctor.checks.naming import Ranks, grouped, where
-from distcompat.doctor.loading import load
-from distcompat.doctor.report.model import Check, DoctorReport, Finding, Outcome, Severity, Timing
+from distcompat.doctor.report.model import Check, DoctorReport, Finding, Outcome, Severity
 from distcompat.doctor.run.aborts import Losses
 from distcompat.doctor.run.children import STOPPED
 from distcompat.doctor.run.progress import Progress
@@ -16,7 +14,6 @@ from distcompat.environment.secrets import clean
 from distcompat.errors import counted
 
 _MOST_TRACEBACKS = 8
-_TAIL_FACTOR, _TAIL_MILLISECONDS = 4, 10.0
 
 
 def skip_stages(report: DoctorReport, reason: str) -> None:
@@ -47,13 +44,8 @@ def judge_ranks(
     }
     absent = [rank for rank, progress in ranks.items() if not progress.host]
     present = {rank: progress for rank, progress in ranks.items() if progress.host}
-    report.timings = [
-        load(Timing, {"permute": None, **times, "rank": rank, "host": progress.host})
-        for rank, progress in present.items()
-        if "pause" in (times := progress.results.get(Stage.TIMING, {}))
-    ]
     sweep_findings.judge(report, ranks)
-    report.add(*_long_tails(report.timings, ranks))
+    timing_findings.judge(report, present)
     blocked = ""
     for stage in dict.fromkeys(filter(None, [*ranks[0].results, ranks[0].stage, *Stage])):
         late = {rank: p for rank, p in present.items() if stage not in p.results}
@@ -86,7 +78,7 @@ def _finished(report: DoctorReport, stage: str, ranks: Ranks) -> Check:
     """Every rank has come to the stage's end, which does not mean that it passed."""
     data, detail, trouble = ranks[0].results[stage], "", ""
     if stage == Stage.DEVICE:
-        detail = f"{data['backend']} on {data['device']}"
+        detail = f"{data['backend']} on {data.get('platform') or data['device']}"
         if any(finding.id == "no-device" for finding in report.findings):
             trouble = f"{detail}; see no-device"
     elif stage == Stage.RENDEZVOUS:
@@ -197,30 +189,6 @@ def _short(traceback: str) -> str:
         if "hread 0x" not in line and "<frozen" not in line
     ]
     return "\n".join(lines[:8])
-
-
-def _long_tails(timings: list[Timing], ranks: Ranks) -> Iterator[Finding]:
-    """A slow rank makes the others wait in a collective, so its own pauses are measured too."""
-    names = {
-        "pause": "a short sleep overran by",
-        "permute": "a ring permute took",
-        "all_reduce": "an all-reduce took",
-    }
-    for measure, words in names.items():
-        times = {t.rank: value for t in timings if (value := getattr(t, measure)) is not None}
-        usual = statistics.median_low(times.values()) if times else 0
-        slow = [
-            r for r, value in times.items() if value > _TAIL_FACTOR * usual + _TAIL_MILLISECONDS
-        ]
-        if slow:
-            yield Finding(
-                "long-tail",
-                Severity.WARNING,
-                f"On {where(slow, ranks)}, {words} up to {max(times.values()):.1f} ms; the "
-                f"median rank needs {usual:.1f} ms. Every step waits for the slowest rank.",
-                "Look there for other processes, a bad CPU binding or a slow link.",
-            )
-            return
 
 
 def differences(ranks: Ranks) -> Iterator[Finding]:

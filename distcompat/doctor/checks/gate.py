@@ -36,9 +36,10 @@ def missing_devices(ranks: Ranks) -> Iterator[Finding]:
 def judge_devices(report: DoctorReport, ranks: Ranks, least: int) -> None:
     """``--devices``: a device works if a rank of its own has passed the sweep on it."""
     chosen = ranks[0].results.get(Stage.DEVICE, {})
+    chosen = chosen | ranks[0].results.get(Stage.RENDEZVOUS, {})  # XLA counts them only then.
     kind, seen = chosen.get("device"), chosen.get("devices", 0)
     fix = _LOOK_AT_DEVICES
-    if kind == "cpu":
+    if kind == "cpu" or chosen.get("platform") == "CPU":
         trouble = "the ranks ran on the CPU, which does not count"
         fix = "See no-device."
         if not chosen.get("no_device"):

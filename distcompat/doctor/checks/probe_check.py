@@ -53,8 +53,14 @@ def run(
     repaired = team.follow(_recheck(link, rows))
     if team.rank:
         return {}
+    detail = {} if thorough else {"detail": f"only a job's own calls; {too_slow}"}
+    return detail | outcome(team.device.type, repaired)
+
+
+def outcome(device_type: str, repaired: list[Cell] | None) -> dict[str, Any]:
+    """Return the stage's result, once the probe has run."""
     found = distcompat.capabilities().to_dict()
-    found["backends"] = [b for b in found["backends"] if b["device"] == team.device.type]
+    found["backends"] = [b for b in found["backends"] if b["device"] == device_type]
     # The doctor judges known faults and differences between ranks itself, with more facts.
     installation = install.current()
     notices = installation.notices if installation else []
@@ -68,8 +74,6 @@ def run(
         result["skipped"] = "DISTCOMPAT_PROBE=0 is set, so the catalogue decides"
     elif not was_tried:
         result["failed"] = f"The probe gave no verdict. {' '.join(found['notes'])}"
-    elif not thorough:
-        result["detail"] = f"only a job's own calls; {too_slow}"
     return result
 
 

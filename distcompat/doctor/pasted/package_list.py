@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from distcompat.doctor.pasted import text, vendor
 from distcompat.doctor.pasted.entries import Entry, entries_in, label_of
 from distcompat.environment.components import Component
+from distcompat.environment.likely_backends import likely_backends
 from distcompat.environment.packages import DISTRIBUTIONS
 from distcompat.environment.versions import UNKNOWN, differs_from_torch, readable, release
 from distcompat.errors import InputError
@@ -81,6 +82,7 @@ def parse(content: str, source: str) -> Listing:
         versions.setdefault(Component.TORCH_NPU, [UNKNOWN])
     if versions.get(Component.TORCH, [UNKNOWN]) == [UNKNOWN]:
         guesses += _infer_torch(versions)
+    guesses += _infer_torch_xla(versions)
     # conda's line for torch has the vendor in its build, and none in its version.
     plain = [entry for entry in listed.get(Component.TORCH, ()) if "+" not in entry.version]
     otherwise = vendor.by_build(plain) or clues.by_company()
@@ -102,6 +104,22 @@ def _infer_torch(versions: dict[Component, list[str]]) -> list[str]:
             versions[Component.TORCH] = list(dict.fromkeys(implied))
             return [f"torch's is not listed, and was taken from that of {part}"]
     return []
+
+
+def _infer_torch_xla(versions: dict[Component, list[str]]) -> list[str]:
+    """Neuron pairs each torch-neuronx with the torch-xla of the same minor release."""
+    if Component.TORCH_XLA in versions:
+        return []
+    implied = [
+        f"{found[0]}.{found[1]}"
+        for version in versions.get(Component.TORCH_NEURONX, ())
+        if (found := release(version) or ()) >= (1, 11)  # The 1.0 on PyPI is a placeholder.
+        if "xla" in likely_backends({Component.TORCH_NEURONX: version})
+    ]
+    if not implied:
+        return []
+    versions[Component.TORCH_XLA] = list(dict.fromkeys(implied))
+    return ["torch-xla's is not listed, and was taken from that of torch-neuronx"]
 
 
 def _by_component(entries: list[Entry]) -> dict[Component, list[Entry]]:

@@ -121,6 +121,7 @@ def _sweeps(old: DoctorReport, new: DoctorReport) -> Iterator[Change]:
         if old.sweep:
             yield Change("the sweep", counted(len(old.sweep.rows), "row"), _ABSENT)
         return
+    yield from _subgroups(old, new)
     before = table.by_cell(old.sweep.rows if old.sweep else ())
     statuses = {name: s for one in _statuses(old).values() for name, s in one.items()}
     for cell, series in table.by_cell(new.sweep.rows).items():
@@ -132,6 +133,16 @@ def _sweeps(old: DoctorReport, new: DoctorReport) -> Iterator[Change]:
                 yield Change(str(cell), status, now, status not in ("wrong", _ABSENT))
         elif (is_worse := _is_worse(was, series)) or _state(was) != now:
             yield Change(str(cell), _state(was), now, is_worse)
+
+
+def _subgroups(old: DoctorReport, new: DoctorReport) -> Iterator[Change]:
+    before, now = (
+        table.by_cell(one.subgroup_sweep.rows if one.subgroup_sweep else ()) for one in (old, new)
+    )
+    for cell in (cell for cell in now if cell in before):
+        states = _state(before[cell]), _state(now[cell])
+        if states[0] != states[1]:
+            yield Change(f"{cell} in subgroups", *states, _is_worse(before[cell], now[cell]))
 
 
 def _state(series: list[Row]) -> str:

@@ -87,6 +87,8 @@ class OfTheDoctor:
     stacks: dict[str, str]
     """Where the ranks that stuck or crashed were, by their names."""
     sweep: Sweep | None = None
+    subgroup_sweep: Sweep | None = None
+    """On XLA, the same calls with groups. Its ranks are those of one group."""
     comparison: Comparison | None = None
 
 
@@ -170,4 +172,6 @@ class OfAJob:
     waiting: list[Wait] = field(default_factory=list)
     watch_limit: str = ""
     """Why the watch could not compare the ranks, if so."""
+    unavailable: list[str] = field(default_factory=list)
+    """What distcompat cannot do in this job, such as verifying on XLA."""
     job: Job | None = None

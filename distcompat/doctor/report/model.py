@@ -8,7 +8,6 @@ from typing import Any
 from distcompat.doctor.sweep.table import Sweep
 from distcompat.environment.saved_report import SCHEMA
 from distcompat.environment.secrets import clean
-from distcompat.faults import catalogue
 from distcompat.plan.cells import Name
 
 _MEASURED_GAPS = ("backend-gaps", "wrong-values")
@@ -75,6 +74,8 @@ class DoctorReport:
     tracebacks: dict[str, str] = field(default_factory=dict)
     """Where the ranks that stuck or crashed were, by their names. In JSON: "stacks"."""
     sweep: Sweep | None = None
+    subgroup_sweep: Sweep | None = None
+    """On XLA, the same calls with groups. Its ranks are those of one group."""
 
     def add(self, *findings: Finding) -> None:
         for finding in findings:
@@ -104,21 +105,21 @@ class DoctorReport:
         self.source = cleaned(self.source)
         self.variables = {name: clean(value) for name, value in self.variables.items()}
         self.findings = [
-            replace(one, message=cleaned(one.message), fix=_cleaned_fix(one))
-            for one in self.findings
+            replace(one, message=cleaned(one.message), fix=clean(one.fix)) for one in self.findings
         ]
         self.checks = [replace(check, detail=cleaned(check.detail)) for check in self.checks]
         self.tracebacks = {name: cleaned(text) for name, text in self.tracebacks.items()}
         for row in (row for _, _, rows in self.verdicts() for row in rows):
             row["detail"] = cleaned(row["detail"])
-        if self.sweep:
-            self.sweep.rows[:] = [replace(r, refused=cleaned(r.refused)) for r in self.sweep.rows]
+        for sweep in filter(None, (self.sweep, self.subgroup_sweep)):
+            sweep.rows[:] = [replace(row, refused=cleaned(row.refused)) for row in sweep.rows]
 
     def to_dict(self) -> dict[str, Any]:
         data = asdict(self)
         data["stacks"] = data.pop("tracebacks")
-        if self.sweep is None:
-            del data["sweep"]
+        for name in ("sweep", "subgroup_sweep"):
+            if data[name] is None:
+                del data[name]
         facts = {name: data.pop(name) for name in ("source", "versions", "variables")}
         return {"schema": SCHEMA, "facts": facts, **data}
 
@@ -126,9 +127,3 @@ class DoctorReport:
         """For each backend: its name, its device type and its verdicts."""
         for backend in (backend for group in self.capabilities for backend in group["backends"]):
             yield backend["backend"], backend["device"], backend["verdicts"]
-
-
-def _cleaned_fix(finding: Finding) -> str:
-    """Leave the catalogue's own cure alone: one of them sets a variable that ends in TOKEN."""
-    fault = catalogue.BY_ID.get(finding.id)
-    return finding.fix if fault and finding.fix == fault.cure else clean(finding.fix)

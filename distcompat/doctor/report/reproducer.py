@@ -12,6 +12,7 @@ from typing import NamedTuple
 from distcompat.doctor.report.model import DoctorReport
 from distcompat.doctor.sweep import table
 from distcompat.doctor.sweep.table import Sweep
+from distcompat.environment.components import Component
 from distcompat.errors import InputError
 from distcompat.faults.traits import traits_of
 from distcompat.plan.cells import (
@@ -20,10 +21,13 @@ from distcompat.plan.cells import (
     MEANINGFUL,
     REDUCTIONS,
     UNCOALESCED,
+    Cell,
     Collective,
     Kind,
     Op,
+    in_subgroups,
 )
+from distcompat.xla import replica_groups
 
 _MOST_CASES = 12
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:,-]{0,79}")
@@ -34,6 +38,9 @@ _CARRIED = ("probe/parts.py", "doctor/sweep/values.py")
 """What the script imports from distcompat. Each is copied from below its own imports, so the script
 must have those too.
 """
+_CARRIED_FOR_XLA = ("doctor/xla/calls.py", "xla/cpu_threads.py")
+_NOTHING = "# The report has no wrong result that a script could show."
+_REPLICAS_WITH_SUBGROUPS, _MOST_REPLICAS = 4, 1 << 16
 COLLECTIVES = sorted(
     {str(collective) for collective in Collective}
     - {"recv", "barrier", "collective_permute", "gather_into_tensor", "all_gather_coalesced"}
@@ -65,11 +72,13 @@ def script(report: DoctorReport, modules: Sequence[str]) -> str:
     if sweep := report.sweep:
         backend, device, ranks, swept = sweep.backend, sweep.device, sweep.ranks, _of_a_sweep(sweep)
     wrong = [row for row in verdicts if row["status"] == "wrong"]
+    if backend == "xla":
+        return _for_xla(report, wrong, modules)
     probed = [case for row in wrong for case in _of_a_verdict(row, swept)]
     every = [*swept, *probed]
     cases = _varied([case for case in every if not case.is_a_corner] or every)
     if not cases:
-        return "# The report has no wrong result that a script could show."
+        return _NOTHING
     for name in (backend, device):
         if not _NAME.fullmatch(name):
             raise InputError(f"The report is damaged: {name[:80]!a} is no backend or device type.")
@@ -85,15 +94,40 @@ def script(report: DoctorReport, modules: Sequence[str]) -> str:
         "RANKS": repr(ranks),
         "CASES": f"[\n{rows}{omitted}]",
     }
-    return _filled_in(settings).replace("torchrun --nproc-per-node 2", launch, 1)
+    text = _filled_in("doctor/report/script.py", settings, _CARRIED)
+    return text.replace("torchrun --nproc-per-node 2", launch, 1)
 
 
-def _filled_in(settings: Mapping[str, str]) -> str:
-    """Return script.py with these settings, and with the code that it imports from distcompat."""
-    text = _source("doctor/report/script.py")
-    text = re.sub(r"(?m)^from distcompat\..*\n\n", "", text)
+def _for_xla(report: DoctorReport, wrong: list[dict[str, str]], modules: Sequence[str]) -> str:
+    ranks = report.sweep.ranks if report.sweep else _REPLICAS_WITH_SUBGROUPS
+    if ranks > _MOST_REPLICAS:
+        raise InputError(f"The report is damaged: it has {ranks} replicas.")
+    layouts = replica_groups.to_try(ranks, Component.LIBNEURONXLA in report.versions)
+    world: list[list[list[int]]] = [[]]
+    cases = [
+        (*case[:3], groups, case.elements)
+        for sweep, groups in ((report.sweep, world), (report.subgroup_sweep, layouts))
+        for case in (_of_a_sweep(sweep) if sweep else ())
+    ]
+    probed = {Cell.of(*(row[part] for part in Cell._fields)) for row in wrong}
+    for cell in (cell for cell in table.CELLS if cell.dtype == "float32" and cell.op is not Op.AVG):
+        is_swept = any(case[0] == cell.collective for case in cases)
+        if in_subgroups(cell.collective) in probed and not is_swept:
+            cases.append((str(cell.collective), cell.op and str(cell.op), "float32", layouts, 7))
+    if Cell(Collective.PERMUTE) in probed:
+        cases.append((str(Collective.PERMUTE), None, "float32", world, 7))
+    if not cases:
+        return _NOTHING
+    rows = "".join(f"    {case!r},\n" for case in cases)
+    settings = {"MODULES": repr(list(modules)), "RANKS": repr(ranks), "CASES": f"[\n{rows}]"}
+    return _filled_in("doctor/xla/script.py", settings, (*_CARRIED, *_CARRIED_FOR_XLA))
+
+
+def _filled_in(script: str, settings: Mapping[str, str], imported: Sequence[str]) -> str:
+    """Return a script with these settings, and with the code that it imports from distcompat."""
+    text = re.sub(r"(?m)^(from distcompat\..*\n)+\n", "", _source(script))
     text = _SETTING.sub(lambda line: f"{line[1]} = {settings[line[1]]}", text)
-    carried = [_IMPORT.split(_source(path))[-1].strip() for path in _CARRIED]
+    carried = [_IMPORT.split(_source(path))[-1].strip() for path in imported]
     return text.replace("class Case(", "\n\n\n".join([*carried, "class Case("])).rstrip()
 
 

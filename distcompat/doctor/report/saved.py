@@ -34,6 +34,7 @@ def _of_the_doctor(saved: forms.OfTheDoctor) -> DoctorReport:
         timings=saved.timings,
         tracebacks=saved.stacks,
         sweep=saved.sweep,
+        subgroup_sweep=saved.subgroup_sweep,
     )
 
 
@@ -77,3 +78,4 @@ def _circumstances(saved: forms.OfAJob) -> Iterator[str]:
         yield f"rank {wait.rank} was waited for {wait.seconds:.2f} s ({wait.share:.0%})"
     if saved.watch_limit:
         yield saved.watch_limit
+    yield from saved.unavailable

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous as find_store
 
 from distcompat.c10d import backend_names, devices, intel, placement, process_groups, spelling
-from distcompat.doctor.run.stages import NO_SUCH_BACKEND, Skip
+from distcompat.doctor.run.stages import NO_SUCH_BACKEND
 from distcompat.doctor.run.task import Task
 from distcompat.environment import backend_string, rendezvous
 from distcompat.environment.components import Component
@@ -33,8 +33,8 @@ class Connection:
         self.backend = intel.existing(task.backend or placement.backend_for(kind), print)
         self.names = backend_string.names(self.backend)
         self.traits = [traits_of(name) for name in self.names]
-        if any(traits.is_traced for traits in self.traits) or kind == "xla":
-            raise Skip("XLA's replicas cannot be started from here; the catalogue decides")
+        if kind == "xla":
+            raise SettingsError("these ranks have XLA's devices. Pass --backend xla")
         # Now, on stock torch: distcompat would put the machine's own in its place.
         if missing := [name for name in self.names if not backend_names.is_ready(name)]:
             raise SettingsError(f"{NO_SUCH_BACKEND} {missing[0]!r}")

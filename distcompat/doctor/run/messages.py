@@ -60,6 +60,16 @@ class _Times:
 
 
 @dataclass
+class _ReplicasTimes(_Times):
+    rank: int = 0
+
+
+@dataclass
+class _Timing(_Times):
+    replicas: list[_ReplicasTimes] = field(default_factory=list)
+
+
+@dataclass
 class _Failed:
     error: str
     details: str
@@ -113,7 +123,7 @@ _FROM_RANK_0: dict[str, type] = {
     "again": _Again,
     "verdict": _Verdict,
 }
-_RESULTS: dict[str, type] = {Stage.FSDP2: _Gradients, Stage.TIMING: _Times}
+_RESULTS: dict[str, type] = {Stage.FSDP2: _Gradients, Stage.TIMING: _Timing}
 """What rank 0 also reads from a stage's result, unless the stage was skipped."""
 
 

@@ -15,6 +15,8 @@ from distcompat.doctor.run.progress import Progress
 from distcompat.doctor.run.relay import MALFORMED, RelayClient, RelayServer
 from distcompat.doctor.run.stages import STOCK, WITH_CALLS, Stage
 from distcompat.doctor.run.task import Task
+from distcompat.doctor.xla import settings as xla
+from distcompat.environment import packages
 
 _TICK = 0.05
 _AFTER_A_FAILURE = 5.0
@@ -82,6 +84,7 @@ class Supervisor:
             self._children[module] = child, self.imports[module]
 
     def start_local_ranks(self, size: int | None) -> None:
+        """On XLA, ``size`` counts replicas, and torch_xla says how many processes those need."""
         self._folder = self._cleanup.enter_context(tempfile.TemporaryDirectory("", "distcompat-"))
         self.task = replace(self.task, is_local=True, may_shrink=size is None)
         env = {n: v for n, v in _environment().items() if not n.startswith(_OF_A_LAUNCHER)}
@@ -91,6 +94,10 @@ class Supervisor:
         env.setdefault("OMP_NUM_THREADS", "1")
         if os.path.exists("/sys/class/net/lo"):
             env.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        if xla.is_xla(self.task.backend):
+            self._start_local_rank(0, xla.for_the_child(packages.installed(), env, size))
+            self._start_the_rest()
+            return
         for rank in range(size or 2):
             self._start_local_rank(rank, env)
 
@@ -98,6 +105,9 @@ class Supervisor:
         """Start two ranks, as on a CPU, and the rest once rank 0 has counted the devices."""
         self.task = replace(self.task, takes_every_device=True)
         self.start_local_ranks(None)
+        self._start_the_rest()
+
+    def _start_the_rest(self) -> None:
         first = self.ranks[0]
         while Stage.DEVICE not in first.results and not first.is_over:
             if time.monotonic() > self.task.deadline:
@@ -127,7 +137,9 @@ class Supervisor:
         rank = hello["rank"]
         self.ranks[rank] = Progress()
         self.ranks[rank].apply(hello)
-        self._environments[rank] = _environment()
+        self._environments[rank] = env = _environment()
+        if xla.is_xla(self.task.backend):
+            self._environments[rank] = xla.for_the_child(hello["versions"], env, None)
         self._start(rank)
 
     def _start(self, rank: int) -> None:

@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 from distcompat.doctor.run.stages import Skip, Stage
 from distcompat.doctor.run.task import Task
+from distcompat.doctor.xla.settings import is_xla
 from distcompat.environment import rendezvous
 from distcompat.environment.secrets import clean
 from distcompat.errors import summarize
@@ -88,8 +89,13 @@ class _Worker:
 
         def prepare() -> dict[str, Any]:
             from distcompat.doctor.checks.rank_checks import RankChecks
+            from distcompat.doctor.xla.checks import ReplicaChecks
 
-            checks = RankChecks(task, import_seconds, self.say)
+            checks: RankChecks | ReplicaChecks
+            if is_xla(task.backend):
+                checks = ReplicaChecks(task, self.say)
+            else:
+                checks = RankChecks(task, import_seconds, self.say)
             stages.extend(checks.stages())
             return checks.facts()
 

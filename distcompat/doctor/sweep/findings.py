@@ -1,6 +1,7 @@
 """From the sweep's rows and the isolation's places to checks and findings. Pure."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from distcompat.doctor.checks.naming import Ranks, host_of, where
@@ -18,6 +19,10 @@ TELL = "Do not train on this stack as it is. --reproducer prints a script for th
 _IN_PIECES = (
     "Save the report with --json and set DISTCOMPAT_FROM=REPORT.json, so that the job sends such "
     "calls in pieces below that size. --reproducer prints a script for the backend's vendor."
+)
+_OVER_THE_WORLD = (
+    "Save the report with --json and set DISTCOMPAT_FROM=REPORT.json, so that the job makes such "
+    "calls over all replicas. --reproducer prints a script for the backend's vendor."
 )
 _ONE_PAIR = (
     "Two ranks cannot tell a fault of the backend from one of a rank or of their link. Run the "
@@ -58,21 +63,37 @@ def judge(report: DoctorReport, ranks: Ranks) -> None:
     sweep = Sweep(chosen["backend"], chosen["device"], size, [row for one in rows for row in one])
     report.sweep = sweep
     repaired = {Cell.of(*cell) for cell in results.get(Stage.PROBE, {}).get("repaired", ())}
-    report.add(*wrong_values(sweep, repaired), *refusals(sweep))
+    # On XLA nothing sends a call in pieces.
+    cure = TELL if sweep.backend == "xla" else _IN_PIECES
+    report.add(*wrong_values(sweep, repaired, cure), *refusals(sweep))
+    _judge_subgroups(report, results)
     places = [Place(**place) for place in results.get(Stage.ISOLATION, {}).get("places", ())]
     if all(one.repaired for one in report.findings if one.id == "wrong-values"):
         # A backend's gap is wrong on every pair, and that says nothing about the machine.
         places = [place for place in places if place.is_slow or place.where not in _OF_A_BACKEND]
     report.add(*located(places, ranks))
     if not results.get(Stage.SWEEP, {}).get("has_all_sizes", True):
-        message = (
-            f"The sweep ran out of time after {_largest(sweep)}, so larger calls are unchecked."
-        )
+        message = f"The sweep ran out of time at {_largest(sweep)}, so some calls are unchecked."
         report.add(Finding("sweep-cut-short", Severity.WARNING, message, "Raise --timeout."))
 
 
+def _judge_subgroups(report: DoctorReport, results: dict[str, dict[str, Any]]) -> None:
+    found = results.get(Stage.SWEEP, {}).get("subgroups", {})
+    if not found.get("rows"):
+        return
+    report.subgroup_sweep = sweep = load(Sweep, {"backend": "xla", "device": "xla", **found})
+    cells = results.get(Stage.PROBE, {}).get("repaired_in_subgroups", ())
+    named = replace(sweep, backend="xla, in subgroups")
+    report.add(*wrong_values(named, {Cell.of(*cell) for cell in cells}, _OVER_THE_WORLD))
+    report.add(*refusals(named))
+
+
+def _rows(report: DoctorReport) -> list[Row]:
+    return [row for one in (report.sweep, report.subgroup_sweep) if one for row in one.rows]
+
+
 def wrong_calls(report: DoctorReport) -> int:
-    return sum(row.wrong_calls for row in report.sweep.rows) if report.sweep else 0
+    return sum(row.wrong_calls for row in _rows(report))
 
 
 def check(report: DoctorReport, stage: str, data: dict[str, Any]) -> Check:
@@ -87,7 +108,7 @@ def check(report: DoctorReport, stage: str, data: dict[str, Any]) -> Check:
         return Check(stage, outcome, f"{counted(data['rounds'], 'round')}; {detail}")
     assert report.sweep is not None
     own = [f for f in report.findings if f.id in ("wrong-values", "sweep-refused")]
-    calls = sum(row.calls for row in report.sweep.rows)
+    calls = sum(row.calls for row in _rows(report))
     detail = f"{wrong_calls(report)} of {calls} calls wrong, up to {_largest(report.sweep)}"
     if own and all(finding.repaired for finding in own):
         detail += "; distcompat repairs them"
@@ -97,8 +118,11 @@ def check(report: DoctorReport, stage: str, data: dict[str, Any]) -> Check:
     return Check(stage, Outcome.FAILED if has_failed else Outcome.PASSED, detail)
 
 
-def wrong_values(sweep: Sweep, repaired: set[Cell]) -> Iterator[Finding]:
-    """One for each collective, unless its ops or dtypes go wrong at different sizes."""
+def wrong_values(sweep: Sweep, repaired: set[Cell], cure: str = _IN_PIECES) -> Iterator[Finding]:
+    """Yield one for each collective, unless its ops or dtypes go wrong at different sizes.
+
+    ``cure`` is for a call that is right up to some size.
+    """
     alike: dict[tuple[object, ...], list[list[Row]]] = {}
     for cell, series in table.by_cell(row for row in sweep.rows if row.calls).items():
         if span := table.wrong_span(series):
@@ -132,9 +156,7 @@ def wrong_values(sweep: Sweep, repaired: set[Cell]) -> Iterator[Finding]:
         if is_repaired:
             yield Finding("wrong-values", Severity.WARNING, message, TURN_ON, repaired=True)
         else:
-            yield Finding(
-                "wrong-values", Severity.ERROR, message, _IN_PIECES if has_a_limit else TELL
-            )
+            yield Finding("wrong-values", Severity.ERROR, message, cure if has_a_limit else TELL)
 
 
 def _only_at_odd_lengths(rows: list[Row], ranks: int) -> bool:

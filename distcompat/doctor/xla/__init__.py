@@ -1,0 +1,1 @@
+"""The doctor on XLA, whose ranks are replicas and whose calls are compiled."""
