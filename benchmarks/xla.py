@@ -62,17 +62,14 @@ def main():
         replicas.run(function, REPLICAS, on=on, fault=fault, env=env)[0]
         for on, fault in [(False, ""), (True, ""), (True, "dropped mistaken backwards")]
     )
-    rows = [
-        [
-            f"`{name}`",
-            "yes" if sound[name][0] == stock[name][0] else "NO",
-            steps,
-            compiles,
-            f"{slots:.2f}",
-        ]
-        for name, (_, steps, compiles, slots) in faulty.items()
-    ]
-    header = ["Call", "No gap: same HLO", "Fallback: extra steps", "Recompiles", "Slots"]
+    rows = []
+    for name, (text, steps, compiles, slots) in sound.items():
+        is_same = "yes" if text == stock[name][0] else "zeros in front"
+        _, more_steps, more_compiles, more_slots = faulty[name]
+        fallback = f"{more_steps}, {more_compiles}", f"{more_slots:.2f}"
+        rows.append([f"`{name}`", is_same, f"{steps}, {compiles}", f"{slots:.2f}", *fallback])
+    costs = ["extra steps, recompiles", "largest tensor"]
+    header = ["Call", "Same HLO", *(f"{who}: {c}" for who in ("No gap", "Fallback") for c in costs)]
     table(f"XLA, {REPLICAS} replicas in {len(GROUPS)} groups, {STEPS} steps", header, rows)
 
 
