@@ -69,7 +69,7 @@ class KnownError:
     meaning: str
     causes: Sequence[Cause]
     next: str
-    source: str = ""
+    sources: Sequence[str] = ()
     sample: str = ""
     role: Role = Role.CAUSE
     priority: int = 0
