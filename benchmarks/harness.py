@@ -18,7 +18,9 @@ import distcompat
 
 KIB, MIB = 1 << 10, 1 << 20
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))  # Some benchmarks use its set-ups.
+# Some benchmarks use the tests' helpers, and the programs that the watch is tested on.
+_TESTS = Path(__file__).parent.parent / "tests"
+sys.path += [str(_TESTS / folder) for folder in ("", "support", "watch")]
 
 _MARK = "answer: "
 _LEAST_PAIRS = 12

@@ -81,7 +81,7 @@ def compare(model, step):
 
 def in_torchtitan():
     import titan
-    from test_torchtitan import ARGUMENTS, VERSION
+    from titan_jobs import ARGUMENTS, VERSION
 
     titan.pretend_the_cpu_is_an_accelerator()
     titan.adapt_to(VERSION)

@@ -6,13 +6,13 @@ import tempfile
 from pathlib import Path
 
 import harness  # noqa: F401
-import test_torchtitan
 import titan
+import titan_jobs
 from ranks import run_script
 
 
 def main():
-    jobs = [test_torchtitan.job("FSDP", way) | {"deadline": 1200} for way in ("verified", "flag")]
+    jobs = [titan_jobs.job("FSDP", way) | {"deadline": 1200} for way in ("verified", "flag")]
     for job in jobs:
         job["arguments"] += ["--training.steps", "200", "--training.seq_len", "32"]
         job["arguments"] += ["--training.mixed_precision_param", "bfloat16"]
@@ -21,6 +21,6 @@ def main():
         env = titan.variables(folder)
         run_script([titan.__file__, json.dumps(jobs)], 1, 2400, env, cwd=folder)
         logs = [Path(folder, f"{job['name']}.0.log").read_text() for job in jobs]
-    ours, plain = (test_torchtitan.metrics([(0, log)]) for log in logs)
+    ours, plain = (titan_jobs.metrics([(0, log)]) for log in logs)
     verified = re.search("Verified: .*", logs[0])
     print(f"\ntorchtitan: {len(ours)} steps, the same losses: {ours == plain}. {verified[0]}")

@@ -1,15 +1,11 @@
-import contextlib
-import os
+import sys
+from pathlib import Path
 
-# Before torch is imported, here or in any rank.
-os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["PJRT_DEVICE"] = "CPU"
-# torch looks up the name of each peer, even 127.0.0.1, and a lost DNS reply would cost 5 s.
-os.environ.setdefault("RES_OPTIONS", "timeout:1")
-if os.path.exists("/sys/class/net/lo"):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-# With more ranks than cores, gloo's event thread spins on the lock of a worker that it preempted.
-with contextlib.suppress(AttributeError, OSError):
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-for name in [name for name in os.environ if name.startswith(("DISTCOMPAT", "SLURM_", "PALS_"))]:
-    del os.environ[name]
+import pytest
+
+# Tests, ranks and scripts all import a helper by its bare name.
+SUPPORT = Path(__file__).parent / "support"
+sys.path.insert(0, str(SUPPORT))
+pytest.register_assert_rewrite("accelerator", *(file.stem for file in SUPPORT.glob("*.py")))
+
+import process_settings  # noqa: E402, F401

@@ -73,7 +73,7 @@ def doctor(backend):
 
 
 def tests(target, extra):
-    files = ["tests/test_accelerator.py", "tests/test_hardware.py"]
+    files = ["tests/fallbacks/test_accelerator.py", "tests/project/test_hardware.py"]
     arguments = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", *files, *extra]
     return [(arguments, {"TEST_HARDWARE": target})]
 

@@ -1,6 +1,6 @@
 """The two JSON forms of a saved report: the doctor's, and a job's own.
 
-These classes drive the loader, and tests/report_schema.py writes report.schema.json from them.
+These classes drive the loader, and tests/support/report_schema.py writes the schema from them.
 A field that an earlier release did not save must have a default.
 """
 
