@@ -1,1 +1,1 @@
-"""Checking a running job's collectives against their inputs. docs/verify.md has the method."""
+"""Checks the results of a running job's collectives. docs/verify.md describes the method."""

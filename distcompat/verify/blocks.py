@@ -1,10 +1,10 @@
-"""Sums over blocks of a reduction's tensors, so that every element counts.
+"""Checks every element of a reduction, by weighted sums over blocks of its tensors.
 
-A weighted sum of the result is the total of the same weighted sums of the inputs. The weights have
-random signs, so rounding errors cancel and a chunk in the wrong place does not.
+A weighted sum of the result must equal the total of the same weighted sums of the inputs. The
+weights have random signs, so rounding errors cancel, but a chunk in the wrong place does not.
 
-A tensor has one part, or one for each member if it is scattered. A part is cut into blocks, and a
-block into runs. Each run gets the same weights, times a number of its own.
+An input has one part, or one part for each rank if it is scattered. A part is cut into blocks, and
+a block into runs. Every run uses the same weights, multiplied by a number of its own.
 """
 
 import functools
@@ -24,34 +24,36 @@ from distcompat.verify.digests import constant, flat_bits, real
 
 ROWS = 6
 SUMS, NORM, LARGEST = slice(4), 4, 5
-"""A table has these rows, and a column for each block. Integers have only the sums. Each has other
-weights, since a fault may happen to add little to one of them.
+"""The rows of a table, which has one column for each block.
+
+Integers use only the sums. Each sum has different weights, because a fault may happen to change one
+of them very little.
 """
 
 _ROW = 128
 """A run is summed in rows of this length, which bounds the error of our own sum."""
 _LONGEST_RUN = 1 << 18
 _AT_ONCE_ON_A_CPU, _AT_ONCE = 1 << 18, 1 << 21
-"""Elements. This bounds the scratch memory: to a CPU's cache, or to 16 MiB."""
+"""Elements read at once. This keeps the scratch memory within a CPU's cache, or within 16 MiB."""
 
 
 class Region(NamedTuple):
-    """How one of a call's inputs is cut up. All members cut it alike."""
+    """How one input of a call is cut into blocks. All ranks cut it in the same way."""
 
     source: samples.Source
     dtype: torch.dtype
     length: int
-    """Of a part."""
+    """The number of elements in a part."""
     blocks: int
-    """In a part."""
+    """The number of blocks in a part."""
     columns: range
-    """Those of the table that serve this dtype. If there are more parts, they share them."""
+    """The table's columns for this dtype. Parts share columns if there are too few."""
     first_block: int
-    """How many blocks of this dtype come before."""
+    """The number of blocks of this dtype in the earlier inputs."""
 
     @property
     def runs(self) -> int:
-        """In a block."""
+        """The number of runs in a block."""
         return -(-self.length // (self.blocks * _LONGEST_RUN))
 
     @property
@@ -64,7 +66,7 @@ class Region(NamedTuple):
 
 
 def cut(call: Call, columns: int) -> list[Region]:
-    """Share a table's columns among the call's dtypes, and those among the parts."""
+    """Divide a table's columns among the call's dtypes, and each dtype's among its parts."""
     by_dtype: dict[torch.dtype, list[samples.Source]] = {}
     for source in samples.sources(call):
         dtype = real(call.inputs[source.source]).dtype
@@ -83,13 +85,20 @@ def cut(call: Call, columns: int) -> list[Region]:
 
 
 def _has_blocks(op: Op, dtype: torch.dtype) -> bool:
-    """Floats have under any op, for the sake of NaNs. No other op on integers is linear."""
+    """Whether block sums can check this reduction.
+
+    Floats get them under any op that has a bound, to catch NaNs. Integers get them only under SUM,
+    because no other op on integers is linear.
+    """
     is_linear = op is Op.SUM and dtype is not torch.bool
     return bounds.can_bound(op, dtype) and (dtype.is_floating_point or is_linear)
 
 
 def sums_in_float64(call: Call) -> bool:
-    """Many devices lack that dtype, and some silently give float32 for it."""
+    """Whether to compute the block sums in float64 on the call's device.
+
+    Many devices lack that dtype, and some silently use float32 instead.
+    """
     if call.device.type == "xpu":
         return bool(getattr(devices.properties(call.device), "has_fp64", False))
     is_given = any(real(tensor).dtype is torch.float64 for tensor in call.inputs)
@@ -112,7 +121,10 @@ def record_outputs(regions: list[Region], call: Call, into: Tensor) -> None:
 
 
 def _record(pieces: Iterator[tuple[Region, Tensor, range]], is_wide: bool, into: Tensor) -> None:
-    """``into``: a table of int64 zeros. A float is kept as its bits."""
+    """Add the block sums of ``pieces`` to ``into``, a table of int64 zeros.
+
+    Floats are summed in float64 if ``is_wide``, or else in float32, and are stored as their bits.
+    """
     floats = torch.zeros_like(into, dtype=torch.float64 if is_wide else torch.float32)
     for region, tensor, parts in pieces:
         table = floats if region.dtype.is_floating_point else into
@@ -121,7 +133,7 @@ def _record(pieces: Iterator[tuple[Region, Tensor, range]], is_wide: bool, into:
 
 
 def floats_of(tables: Tensor, is_wide: Tensor) -> Tensor:
-    """From the members' recorded bits to float64."""
+    """Convert each rank's recorded table to float64. ``is_wide`` has one flag for each rank."""
     narrow = tables.to(torch.int32).view(torch.float32).to(torch.float64)
     return tables.contiguous().view(torch.float64).where(is_wide[:, None, None], narrow)
 
@@ -150,7 +162,10 @@ def _by_run(region: Region, tensor: Tensor, parts: int, dtype: torch.dtype) -> T
 
 
 def _measure(runs: Tensor, into: Tensor) -> None:
-    """This overwrites ``runs``."""
+    """Write each run's weighted sums to ``into``, and for floats its norm and largest magnitude.
+
+    ``runs`` is overwritten.
+    """
     if runs.is_floating_point():
         into[NORM] = torch.linalg.vector_norm(runs, dim=2)
         into[LARGEST] = torch.maximum(runs.amax(2), runs.amin(2).neg_())
@@ -179,10 +194,13 @@ def _add(region: Region, parts: range, by_run: Tensor, table: Tensor) -> None:
 
 @functools.cache
 def _weights(device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Odd integers, or floats of either sign between 0.75 and 1, which float32 holds exactly."""
-    noise = bytearray(
-        random.Random(0).randbytes(4 * _LONGEST_RUN)
-    )  # torch's numbers are the job's.
+    """Return the fixed random weights for sums in ``dtype``.
+
+    Integer weights are odd. Float weights have either sign, have a magnitude of at most 1, and are
+    exact in float32.
+    """
+    # Use Python's generator, so that the job's torch random state is left alone.
+    noise = bytearray(random.Random(0).randbytes(4 * _LONGEST_RUN))
     odd = torch.frombuffer(noise, dtype=torch.int32) | 1
     if dtype.is_floating_point:
         return constant((odd.sign() * (3 << 20) + (odd >> 11)).to(dtype) / (1 << 22), device)
@@ -190,7 +208,7 @@ def _weights(device: torch.device, dtype: torch.dtype) -> Tensor:
 
 
 def shape_of(regions: list[Region]) -> bounds.Shape:
-    """For regions of one dtype."""
+    """Return upper limits on the runs in one column. The regions must all have one dtype."""
     last = regions[-1]
     sharing = -(-(last.first_block + last.source.parts * last.blocks) // len(last.columns))
     runs = sharing * max(region.runs for region in regions)

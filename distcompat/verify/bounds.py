@@ -1,6 +1,6 @@
-"""What a reduction's result may be, given every member's inputs.
+"""Computes the range in which a reduction's result must lie, given every rank's inputs.
 
-Outside these bounds no order of the operations could have given it, so there is no false alarm.
+No order of the operations can give a result outside these bounds, so there is no false alarm.
 """
 
 import functools
@@ -19,48 +19,54 @@ _FOLDS = {Op.BAND: torch.bitwise_and, Op.BOR: torch.bitwise_or, Op.BXOR: torch.b
 _ON_BOOLS = {Op.SUM: Op.MAX, Op.PRODUCT: Op.MIN}
 _TOP_BIT = -(1 << 63)
 _EXTRA_ROUNDINGS = 3
-"""Beside one for each member: for a factor, for the product with it, and for a last cast."""
+"""Roundings beyond one for each rank: of the factor, of the product with it, and of a last cast."""
 _DEVIATIONS = 9
-"""The chance to exceed it is 2 exp(-9^2 / 2), or 5e-18, even if every element errs all it can."""
+"""Standard deviations that a weighted sum may be off.
+
+The chance of exceeding this is 2 exp(-9^2 / 2), or 5e-18, even if every element has the largest
+possible rounding error.
+"""
 
 
 class Bound(NamedTuple):
-    """For each position."""
+    """The expected result of a reduction and its tolerance, element by element."""
 
     expected: Tensor
     slack: Tensor
-    """How far off a right result can be."""
+    """How far a correct result can be from ``expected``."""
     is_known: Tensor
-    """False where anything may come out, as after an overflow or a NaN."""
+    """False where any result is acceptable, as after an overflow or a NaN."""
     terms: Tensor | None = None
-    """For a sum of floats: what each member adds to it."""
+    """Each rank's contribution, if the reduction is a sum of floats."""
 
     def is_missed_by(self, got: Tensor) -> Tensor:
-        if not got.is_floating_point():  # A difference could wrap.
+        """Return a mask of the elements of ``got`` that are outside the bound."""
+        if not got.is_floating_point():  # Subtracting integers could overflow.
             return self.is_known & (got != self.expected) & (got != self.expected + self.slack)
         return self.is_known & ~((got - self.expected).abs() <= self.slack)
 
 
 class Shape(NamedTuple):
-    """What the bound needs to know of the runs that make up one block. Each is an upper limit."""
+    """Upper limits on the runs that make up one block, which its error bound depends on."""
 
     run_length: int
     roots: float
-    """The sum of the square roots of their lengths."""
+    """The sum of the square roots of the runs' lengths."""
     additions: int
-    """How many roundings an element can meet on its way into the block's sum."""
+    """The number of roundings that an element can go through on its way into the block's sum."""
 
 
 def can_bound(op: Op, dtype: torch.dtype) -> bool:
+    """Whether `bound` can say what ``op`` must give for this dtype."""
     facts = DTYPES[DTYPE_NAMES[dtype]]
     if facts.kind is Kind.FLOAT:
-        return op not in _FOLDS and not DTYPE_NAMES[dtype].endswith("fnu")  # Those have no zero.
+        return op not in _FOLDS and not DTYPE_NAMES[dtype].endswith("fnu")  # Those lack a zero.
     is_on_bools = facts.kind is Kind.BOOL and op is Op.AVG
     return facts.kind is not Kind.PACKED and op is not Op.PREMUL_SUM and not is_on_bools
 
 
 def values(words: Tensor, dtype: torch.dtype) -> Tensor:
-    """From recorded bits to float64 or int64. A uint64 keeps its bits."""
+    """Convert recorded bits of ``dtype`` to float64 or int64 values. A uint64 keeps its bits."""
     kind, size = DTYPES[DTYPE_NAMES[dtype]][:2]
     if kind is Kind.FLOAT:
         return words.to(integer_like(dtype)).contiguous().view(dtype).to(torch.float64)
@@ -68,7 +74,10 @@ def values(words: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def bound(op: Op, dtype: torch.dtype, inputs: Tensor, factors: Tensor) -> Bound:
-    """``inputs``: `values`, with the members along dimension 0."""
+    """Return the bound for reducing ``inputs`` along dimension 0, which indexes the ranks.
+
+    ``inputs`` comes from `values`. ``factors`` holds each rank's PREMUL_SUM factor.
+    """
     if not dtype.is_floating_point:
         return _of_integers(op, dtype, inputs)
     if op in SUMS:
@@ -88,7 +97,7 @@ def of_weighted_sums(
     shape: Shape,
     own: torch.dtype,
 ) -> Bound:
-    """The bound for the weighted sum of each block. ``own``: the dtype that we have summed in.
+    """Return the bound for the weighted sums of each block, which we computed in dtype ``own``.
 
     `_of_sum` limits each element's error by a linear form of the inputs' magnitudes, so the same
     form of their norms limits the norm of the errors. The errors do not depend on our random signs.
@@ -110,7 +119,7 @@ def of_weighted_sums(
 
 
 def excludes_nan(op: Op, dtype: torch.dtype, largest: Tensor, factors: Tensor) -> Tensor:
-    """Whether no NaN can come from inputs of at most these magnitudes, as by an overflow."""
+    """Return where inputs no larger than ``largest`` cannot give a NaN, as by an overflow."""
     if op in (Op.MIN, Op.MAX):
         return ~largest.isnan().any(0)
     return bound(op, dtype, largest if op in SUMS else largest.clamp(min=1), factors).is_known
@@ -121,12 +130,17 @@ def unit_roundoff(dtype: torch.dtype) -> float:
 
 
 def _growth(dtype: torch.dtype, members: int, extra: int = _EXTRA_ROUNDINGS) -> float:
-    roundings = (members + extra) * (2 if dtype is torch.float64 else 1)  # There, ours count too.
+    """Return the largest relative error after one rounding for each rank and ``extra`` more."""
+    # In float64 our own arithmetic rounds as much as the backend's, so count both.
+    roundings = (members + extra) * (2 if dtype is torch.float64 else 1)
     return math.expm1(min(700, roundings * math.log1p(unit_roundoff(dtype))))
 
 
 def underflow(dtype: torch.dtype) -> float:
-    """What one operation can lose to underflow. Some hardware flushes float32's subnormals."""
+    """Return the most that one operation can lose to underflow.
+
+    Some hardware flushes float32's subnormals to zero.
+    """
     tiny = torch.finfo(dtype).tiny
     return tiny if tiny < 1e-30 else 2 * tiny * unit_roundoff(dtype)
 
@@ -134,6 +148,7 @@ def underflow(dtype: torch.dtype) -> float:
 def _of_sum(
     op: Op, dtype: torch.dtype, inputs: Tensor, factors: Tensor, extra: int = _EXTRA_ROUNDINGS
 ) -> Bound:
+    """Return the bound for SUM, AVG or PREMUL_SUM of floats."""
     members, least = len(inputs), underflow(dtype)
     if op is not Op.PREMUL_SUM:
         factors = torch.full_like(factors, 1 / members if op is Op.AVG else 1)
@@ -159,16 +174,18 @@ def _of_product(dtype: torch.dtype, inputs: Tensor) -> Bound:
 
 
 def _of_integers(op: Op, dtype: torch.dtype, inputs: Tensor) -> Bound:
+    """Return the exact result for integers or bools. Only AVG has two acceptable results."""
     kind, size = DTYPES[DTYPE_NAMES[dtype]][:2]
     slack = torch.zeros_like(inputs[0])
     is_known = slack == 0
     if kind is Kind.BOOL:
-        # A byte that torch.empty has left is true, but two of them may add up to 0.
+        # torch.empty can leave any byte in a bool. Two such true values may add up to 0.
         op, is_known = _ON_BOOLS.get(op, op), ((inputs == 0) | (inputs == 1)).all(0)
     if op in _FOLDS:
         expected = functools.reduce(_FOLDS[op], inputs)
     elif op in (Op.MIN, Op.MAX):
-        bias = _TOP_BIT if kind is Kind.UNSIGNED else 0  # Then int64 has uint64's order.
+        # Flipping the top bit makes int64 comparisons give uint64's order.
+        bias = _TOP_BIT if kind is Kind.UNSIGNED else 0
         expected = ((inputs ^ bias).amin(0) if op is Op.MIN else (inputs ^ bias).amax(0)) ^ bias
     elif op is Op.AVG:
         # Backends differ where the sum wraps, and in which way they round a negative mean.

@@ -1,4 +1,7 @@
-"""One member's record of one call. It stays on the device until it is exchanged."""
+"""Records one rank's view of one collective, and compares the records of all ranks.
+
+A record stays on the device until the ranks exchange it.
+"""
 
 import itertools
 import struct
@@ -21,43 +24,51 @@ from distcompat.verify import blocks, moves, reductions, samples
 from distcompat.verify.digests import digests
 from distcompat.verify.outcome import Outcome
 
-# A record's words. After these come two halves: for the inputs, and for the outputs.
+# The int64 words at the head of a record. Two halves follow: the inputs', then the outputs'.
 _IS_MADE, _IS_WIDE, _DIGEST, _FACTOR, _NARROW_FACTOR, _DTYPE, _SURPLUS, _HEAD = range(8)
 WORDS_A_SAMPLE = 2 + blocks.ROWS
-"""Each half of a reduction's record has the samples, and a table of half as many blocks."""
+"""Words that each sample adds to a reduction's record.
+
+Each half of the record holds the samples, and a table with half as many blocks as samples.
+"""
 _ALL_REDUCES = (Collective.ALL_REDUCE, Collective.ALL_REDUCE_COALESCED)
 
 
 class Checked(NamedTuple):
-    """Which call it is. Its number is the same on every member."""
+    """Identifies a checked call. Its ``number`` is the same on every rank."""
 
     cell: Cell
     elements: int
-    """In its largest tensor."""
+    """The number of elements in the call's largest tensor."""
     number: int
     line: str
 
 
 def words_for(collective: Collective, size: int, most_samples: int) -> int:
+    """Return the length of a record, in int64 words, for a group of ``size`` ranks."""
     if collective in REDUCTIONS:
         return _HEAD + 2 * WORDS_A_SAMPLE * (most_samples // 2)
     return _HEAD + 2 * min(size, most_samples)
 
 
 def _samples_and_table(half: Tensor) -> tuple[Tensor, Tensor]:
+    """Split half of a reduction's record into its samples and its table of block sums."""
     count = 2 * half.shape[-1] // WORDS_A_SAMPLE
     return half[..., :count], half[..., count:].unflatten(-1, (blocks.ROWS, -1))
 
 
 @dataclass
 class Check:
-    """It holds none of the call's tensors. A member that cannot make its record abstains."""
+    """The check of one call on this rank. It keeps none of the call's tensors alive.
+
+    A rank that cannot make its record sends zeros, and then all ranks skip the check.
+    """
 
     call: Checked
     words: int
     seed: int
     failure: str = ""
-    """Why this member has abstained, if not by choice."""
+    """The error that kept this rank from making its record, if there was one."""
     _record: Tensor | None = None
     _is_done: bool = False
     _event: object = None
@@ -69,28 +80,29 @@ class Check:
         return record[..., _HEAD:].chunk(2, -1)
 
     def read_inputs(self, call: Call) -> None:
-        """Before the call starts."""
-        # The memory of these does not hold their values.
+        """Record the call's inputs, unless it cannot be checked. Call this before it starts."""
+        # A lazily conjugated or negated tensor's memory does not hold its values.
         is_lazy = any(tensor.is_conj() or tensor.is_neg() for tensor in call.tensors)
         if not is_lazy and not _overlap(call.outputs):
             self._attempt(self._read_inputs, call)
 
     def follow(self, call: Call, pending: Pending) -> None:
-        """The outputs are read as the call's last step, before anyone may change them."""
+        """Record the outputs as the last step of ``pending``, before anyone can change them."""
         if self._record is not None:
             pending.buffers += [self._record, *call.tensors]
             pending.then(lambda: self._attempt(self._read_outputs, call))
 
     def set_work(self, work: HostWork) -> None:
-        """For a call whose steps after are still to run."""
+        """Remember the ``Work`` of a call whose outputs are not yet read, for `finish`."""
         self._work = weakref.ref(work)
 
     @dynamo.untraced
     def _attempt(self, read: Callable[[Call], None], call: Call) -> None:
+        """Run ``read``. If it raises, drop the record and keep the error in ``failure``."""
         try:
             with modes.unobserved():
                 read(call)
-        except Exception as error:  # Such as an op that the device lacks. The job must go on.
+        except Exception as error:  # The device may lack an op. The job must go on.
             self._record, self.failure = None, summarize(error)
 
     def _read_inputs(self, call: Call) -> None:
@@ -131,11 +143,15 @@ class Check:
         self._is_done = True
 
     def finish(self) -> None:
+        """Finish the call's ``Work``, if its outputs have yet to be recorded."""
         if not self._is_done and (work := self._work()) is not None:
             work.finish()
 
     def take_record(self, device: torch.device) -> Tensor:
-        """For use on the current stream."""
+        """Hand over the record on ``device``, ready for use on the current stream.
+
+        Return zeros if this rank has no finished record.
+        """
         record = self._record
         if record is None or not self._is_done:
             return torch.zeros(self.words, dtype=torch.int64, device=device)
@@ -149,13 +165,20 @@ class Check:
         return record.to(device)
 
     def is_complete(self, records: Tensor) -> bool:
-        """False if a member has abstained, or has given an all-to-all's bytes another dtype."""
+        """Whether the ranks' records can be compared.
+
+        They cannot if a rank has no record, or if the ranks pass an all-to-all's bytes under
+        different dtypes.
+        """
         dtypes_differ = len(set(records[:, _DTYPE].tolist()) - {0}) > 1
         is_recast = dtypes_differ and not records[:, _SURPLUS].sum()
         return bool(records[:, _IS_MADE].all()) and not is_recast
 
     def judge(self, records: Tensor, members: Sequence[int], must_agree: bool) -> Outcome | None:
-        """``records`` has a row for each member."""
+        """Return what is wrong with the call, or None. ``records`` has one row for each rank.
+
+        ``must_agree`` requires an all-reduce of floats to give the same bits on every rank.
+        """
         (collective, op, dtype, _), (inputs, outputs) = self.call.cell, self._halves(records)
         if op is None:
             return moves.judge(inputs, outputs, members)
@@ -181,7 +204,10 @@ class Check:
 
 
 def _overlap(outputs: list[Tensor]) -> bool:
-    """As when one buffer stands for all the unwanted parts. Then no result is the right one."""
+    """Whether the outputs share memory, in which case there is no single correct result.
+
+    This happens when a script passes one buffer for all the parts that it does not want.
+    """
     filled = [tensor for tensor in outputs if tensor.numel()]
     if any(0 in tensor.stride() and not layout.is_dense(tensor) for tensor in filled):
         return True
@@ -190,7 +216,11 @@ def _overlap(outputs: list[Tensor]) -> bool:
 
 
 def _record_factor(factor: float | Tensor, record: Tensor) -> None:
-    """A factor on the device stays there, and many devices have no float64."""
+    """Store the bits of a PREMUL_SUM factor in the record.
+
+    A factor on the device is not read by the host. It is stored as float32 unless it is float64
+    already, because many devices have no float64.
+    """
     if not isinstance(factor, Tensor) or factor.is_cpu:
         record[_FACTOR].fill_(struct.unpack("q", struct.pack("d", float(factor)))[0])
     elif factor.dtype is torch.float64:

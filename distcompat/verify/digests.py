@@ -1,7 +1,8 @@
-"""A number that changes if any bit of a tensor does, or if two of its elements change places.
+"""Computes digests: numbers that change if a tensor's bits change or two elements swap places.
 
 The elements are laid out in rows. The sum of each row and of each column gets a random odd weight,
-and all is added up modulo 2^64. Integer sums are the same in any order, and so on any device.
+and the products are added modulo 2^64. Integer sums are the same in any order, and so on any
+device.
 """
 
 import functools
@@ -13,7 +14,7 @@ from torch import Tensor
 from distcompat.c10d import transfers
 
 _WIDTH = 1021
-"""Odd, as the sums wrap: one change to each of 2^n elements could add up to 0."""
+"""The length of a row. It is odd because sums wrap: one change to 2^n elements could add to 0."""
 _BLOCK = 511 * _WIDTH
 """Elements that are read at once. This bounds the scratch memory."""
 _MOST_PARTS = 128
@@ -25,12 +26,12 @@ def real(tensor: Tensor) -> Tensor:
 
 
 def bits(tensor: Tensor) -> Tensor:
-    """The same memory as signed integers, which every device can index and copy."""
+    """View the tensor as signed integers, which every device can index and copy."""
     return tensor.view(integer_like(tensor.dtype))
 
 
 def flat_bits(tensor: Tensor, begin: int, end: int) -> Tensor:
-    """The `bits` of these elements, in row-major order whatever the layout."""
+    """Return the `bits` of elements ``begin`` to ``end``, in row-major order for any strides."""
     words = bits(tensor)
     if words.is_contiguous():
         return words.view(-1)[begin:end]
@@ -42,7 +43,7 @@ def integer_like(dtype: torch.dtype) -> torch.dtype:
 
 
 def constant(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy a flat CPU tensor to the device, and wait for that, so that any stream may use it."""
+    """Copy a flat CPU tensor to the device and wait for the copy, so that any stream may use it."""
     if device.type == "cpu":
         return tensor
     copy = transfers.to_device(tensor, device)
@@ -52,13 +53,16 @@ def constant(tensor: Tensor, device: torch.device) -> Tensor:
 
 @functools.cache
 def weights(device: torch.device) -> Tensor:
-    generator = random.Random(0)  # Not torch's, which is the job's.
+    generator = random.Random(0)  # Python's generator leaves the job's torch random state alone.
     odd = [(generator.getrandbits(64) | 1) - (1 << 63) for _ in range(2 * _WIDTH)]
     return constant(torch.tensor(odd, dtype=torch.int64, device="cpu"), device)
 
 
 def digests(tensor: Tensor, parts: int = 1, rows: slice | None = None) -> Tensor:
-    """One for each of the equal parts of a tensor, or of those rows, whatever the layout."""
+    """Return one digest for each equal part of ``tensor``, or of ``tensor[rows]``.
+
+    The digests do not depend on the tensor's strides.
+    """
     tensor = real(tensor if rows is None else tensor[rows])
     length = tensor.numel() // parts
     found = torch.zeros(parts, dtype=torch.int64, device=tensor.device)
@@ -76,24 +80,27 @@ def digests(tensor: Tensor, parts: int = 1, rows: slice | None = None) -> Tensor
 
 
 def _block_digests(tensor: Tensor, begin: int, count: int, length: int) -> Tensor:
+    """Return the digests of ``count`` consecutive runs of ``length`` elements from ``begin``."""
     words = flat_bits(tensor, begin, begin + count * length)
     width = min(length, _WIDTH)
     height = -(-length // width)
     scratch = words.new_empty(count, height * width)
     words, filled = words.view(count, length), scratch[:, :length]
     if tensor.is_floating_point():
-        # -0.0 is the lowest integer. It counts as 0.0, which a move built from a sum makes of it.
+        # Count -0.0, whose bits are the lowest integer, as 0.0. A fallback that moves data by
+        # summing it with zeros turns one into the other.
         torch.threshold(words, torch.iinfo(words.dtype).min, 0, out=filled)
     elif tensor.dtype is torch.bool:
-        # torch.empty leaves any byte there, and a backend's copy may turn it into 1.
+        # torch.empty can leave any byte in a bool, and a backend's copy may turn it into 1.
         filled.copy_(words != 0)
     else:
         filled.copy_(words)
     if length % width:
         scratch[:, length:].zero_()
     grid = scratch.view(count, height, width)
-    # In their own dtype these wrap. In a wider one torch would first convert the whole block.
+    # Sum in the words' own dtype, and let it wrap. For a wider dtype torch would first convert the
+    # whole block.
     sums = torch.cat([grid.sum(1, dtype=words.dtype), grid.sum(2, dtype=words.dtype)], 1)
     if sums.dtype is torch.int64:
-        sums ^= sums >> 29  # Or two changes of the top bit would cancel.
+        sums ^= sums >> 29  # Otherwise two changes of the top bit would cancel.
     return sums.to(torch.int64).mul_(weights(words.device)[: width + height]).sum(1)

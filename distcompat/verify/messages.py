@@ -1,4 +1,4 @@
-"""What the user is told of a wrong result."""
+"""Builds the errors that report a wrong result."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -16,6 +16,8 @@ _NEXT = (
 
 
 class Place(NamedTuple):
+    """The group, backend and global ranks that a checked call ran on."""
+
     group: str
     backend: str
     members: list[int]
@@ -36,7 +38,7 @@ def describe(call: Checked, place: Place) -> str:
 def wrong_result(
     call: Checked, outcome: Outcome, place: Place, hosts: Mapping[int, str | None]
 ) -> WrongResultError:
-    """``hosts``: by global rank, for the suspects."""
+    """Build the error for a failed check. ``hosts`` maps each suspect's global rank to its host."""
     lines = [f"distcompat found a wrong result: {describe(call, place)}.", outcome.text]
     if outcome.suspects:
         names = sorted({host for host in hosts.values() if host})
@@ -48,6 +50,7 @@ def wrong_result(
 
 
 def damaged_exchange(first: int, last: int, place: Place) -> WrongResultError:
+    """Build the error for records of calls ``first`` to ``last`` that were damaged in transit."""
     return WrongResultError(
         f"distcompat found a wrong result: its own all_gather uint8 on {place}, which held the "
         f"checks of calls {first} to {last}. A member got other data than was sent, "
@@ -58,7 +61,10 @@ def damaged_exchange(first: int, last: int, place: Place) -> WrongResultError:
 def different_calls(
     number: int, line: str, entries: Sequence[Entry], place: Place
 ) -> WrongResultError:
-    """``entries``: one for each member. ``line``: this rank's, if it is known."""
+    """Build the error for ranks that made different calls as call ``number``.
+
+    ``entries`` has one entry for each rank. ``line`` is this rank's source line, or empty.
+    """
     by_call: dict[str, list[int]] = {}
     for rank, entry in zip(place.members, entries, strict=True):
         call = f"{entry.cell} of {counted(entry.elements, 'element')}"

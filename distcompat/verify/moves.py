@@ -1,4 +1,4 @@
-"""Checking a move: the digest of what each member sent to each, beside that of what arrived."""
+"""Checks a collective that only moves data, by comparing digests of what was sent and received."""
 
 import itertools
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ _ONE_TARGET = (Collective.GATHER, Collective.GATHER_TENSOR)
 
 
 def record_sent(call: Call, into: Tensor) -> None:
+    """Add to ``into`` the digest of what this rank sends to each rank."""
     for index, single in enumerate(call.uncoalesced()):
         if single.inputs and single.collective in _SPLIT_INPUTS:
             _fold(_by_peer(single.inputs, single.input_splits, call.size), index, into)
@@ -27,6 +28,7 @@ def record_sent(call: Call, into: Tensor) -> None:
 
 
 def record_received(call: Call, into: Tensor) -> None:
+    """Add to ``into`` the digest of what this rank received from each rank."""
     for index, single in enumerate(call.uncoalesced()):
         if single.collective in _ONE_SOURCE:
             # A broadcast's root has no output, and its tensor must stay as it was.
@@ -37,6 +39,7 @@ def record_received(call: Call, into: Tensor) -> None:
 
 
 def _by_peer(tensors: list[Tensor], splits: tuple[int, ...], size: int) -> Tensor:
+    """Return one digest for each rank, from a list of tensors or from one tensor's splits."""
     if len(tensors) == size:
         return torch.cat([digests(tensor) for tensor in tensors])
     if len(set(splits)) <= 1:
@@ -46,6 +49,7 @@ def _by_peer(tensors: list[Tensor], splits: tuple[int, ...], size: int) -> Tenso
 
 
 def _spread(digest: Tensor, size: int, only: int | None) -> Tensor:
+    """Repeat one digest for every rank, or give it to rank ``only`` and zero to the rest."""
     if only is None:
         return digest.expand(size)
     spread = digest.new_zeros(size)
@@ -54,12 +58,15 @@ def _spread(digest: Tensor, size: int, only: int | None) -> Tensor:
 
 
 def _fold(by_peer: Tensor, index: int, into: Tensor) -> None:
-    """A coalesced call's tensors share the record, and so do the peers of a very large group."""
+    """Add the digests of a call's tensor number ``index`` to the record.
+
+    A coalesced call's tensors share the record's words, and so do the ranks of a very large group.
+    """
     into.add_(_folded(by_peer, len(into)), alpha=2 * index + 1)
 
 
 def _folded(by_rank: Tensor, classes: int) -> Tensor:
-    """Along dimension 0: ranks that are equal modulo ``classes`` become one weighted sum."""
+    """Shrink dimension 0 to ``classes`` by a weighted sum of the ranks equal modulo ``classes``."""
     if len(by_rank) == classes:
         return by_rank
     rounds, rest = -(-len(by_rank) // classes), by_rank.shape[1:]
@@ -70,7 +77,7 @@ def _folded(by_rank: Tensor, classes: int) -> Tensor:
 
 
 def judge(sent: Tensor, received: Tensor, members: Sequence[int]) -> Outcome | None:
-    """Each has a row for each member."""
+    """Return what differs between ``sent`` and ``received``, which have a row for each rank."""
     classes = sent.shape[1]
     expected, got = _folded(sent, classes), _folded(received, classes).t()
     pairs = (expected != got).nonzero().tolist()
@@ -88,7 +95,8 @@ def judge(sent: Tensor, received: Tensor, members: Sequence[int]) -> Outcome | N
         f"What {name_ranks(targets)} received from {name_ranks(sources)} is not what was sent. "
         f"Rank {members[target]} got {values}."
     )
-    # A fault in all that one rank sends is the sender's, unless nobody else has sent anything.
+    # If several ranks got wrong data from one sender, blame the sender. If one rank got it, blame
+    # that rank, and also the sender if it sent to nobody else.
     if len(targets) == 1:
         is_ambiguous = len(sources) == 1 and int((expected[source] != 0).sum()) == 1
         return Outcome(True, text, tuple(sorted(targets | sources if is_ambiguous else targets)))

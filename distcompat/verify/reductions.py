@@ -1,4 +1,4 @@
-"""Judging a reduction by its samples and blocks, and an all-reduce by whether the members agree."""
+"""Checks a reduction by its samples and block sums, and an all-reduce by whether ranks agree."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from distcompat.verify.outcome import Outcome
 from distcompat.verify.samples import Segment
 
 _FAR = 0.1
-"""An error of this share of the result is worth a warning, although rounding could explain it."""
+"""A relative error above this gets a warning, even if rounding could explain it."""
 
 
 def judge_samples(
@@ -26,7 +26,10 @@ def judge_samples(
     factors: Tensor,
     members: Sequence[int],
 ) -> Outcome | None:
-    """``inputs`` and ``outputs``: the recorded bits, with a row for each member."""
+    """Compare the sampled results with their bounds, and return an error, a warning or None.
+
+    ``inputs`` and ``outputs`` hold the recorded bits, with one row for each rank.
+    """
     at, wrong, warning = 0, [], None
     with_results: set[int] = set()
     for segment in segments:
@@ -67,11 +70,12 @@ def _true(flags: Tensor) -> list[int]:
 
 
 def _row(field: Tensor | None, row: int) -> Tensor | None:
-    """An all-reduce has one part, which is every member's."""
+    """Select one rank's part of a field of a `Bound`. In an all-reduce all ranks share one part."""
     return None if field is None else field.select(-2, min(row, field.shape[-2] - 1))
 
 
 def _described(segment: Segment, rank: int, bound: Bound, got: Tensor, missed: Tensor) -> str:
+    """Describe the first wrong sample of one rank, and say how many are wrong."""
     columns = _true(missed)
     first, within = columns[0], ""
     shown: list[object] = [got[first].item(), bound.expected[first].item()]
@@ -88,7 +92,7 @@ def _described(segment: Segment, rank: int, bound: Bound, got: Tensor, missed: T
 
 
 def _absent(bound: Bound, got: Tensor) -> int | None:
-    """The one member without whose input the result would be right."""
+    """Return the index of the one rank whose input is missing from the sum, if there is one."""
     if bound.terms is None:
         return None
     without = bound._replace(expected=bound.expected - bound.terms)
@@ -97,6 +101,7 @@ def _absent(bound: Bound, got: Tensor) -> int | None:
 
 
 def _scale(bound: Bound, got: Tensor) -> str:
+    """Return a sentence that gives the factor, if ``got`` is a multiple of the right result."""
     if not got.is_floating_point() or int(bound.is_known.sum()) < 4:
         return ""
     expected = bound.expected[bound.is_known]
@@ -108,13 +113,16 @@ def _scale(bound: Bound, got: Tensor) -> str:
 
 
 def _far_off(segment: Segment, bound: Bound, got: Tensor) -> Outcome | None:
-    """With hundreds of members, the bound for a narrow float is wider than the result itself."""
+    """Return a warning if a sum is within its bound but far from the true result.
+
+    With hundreds of ranks, the bound for a narrow float is wider than the result itself.
+    """
     if bound.terms is None:
         return None
     most = max(_FAR, 8 * bounds.unit_roundoff(segment.dtype))
     if (len(bound.terms) + 3) * bounds.unit_roundoff(segment.dtype) < most / 2:
         return None
-    # Beside the size that the sum would have without any cancellation but that of chance.
+    # Measure the error against the size that the sum would have if terms cancelled only by chance.
     usual = torch.maximum(bound.expected.abs(), bound.terms.square().sum(0).sqrt())
     counts = bound.is_known & (usual > torch.finfo(segment.dtype).tiny * len(bound.terms))
     errors = ((got - bound.expected) / usual).where(counts, 0)
@@ -133,7 +141,10 @@ def judge_blocks(
     factors: Tensor,
     members: Sequence[int],
 ) -> Outcome | None:
-    """``inputs`` and ``outputs``: a recorded table for each member."""
+    """Compare the block sums of the inputs and the outputs, and return an error or None.
+
+    ``inputs`` and ``outputs`` hold one recorded table for each rank.
+    """
     for dtype in dict.fromkeys(region.dtype for region in regions):
         alike = [region for region in regions if region.dtype is dtype]
         columns = alike[0].columns
@@ -141,7 +152,7 @@ def judge_blocks(
         if dtype.is_floating_point:
             given, got = blocks.floats_of(given, is_wide), blocks.floats_of(got, is_wide)
         if alike[0].source.first_owner is not None:
-            # Each member has filled in the blocks of its own part.
+            # Each rank has filled in only the blocks of its own part.
             got = torch.cat([got[:, :LARGEST].sum(0), got[:, LARGEST:].amax(0)])[None]
         own = torch.float64 if is_wide.all() else torch.float32
         for missed, text in _block_faults(op, alike, given, got, factors, own):
@@ -153,7 +164,7 @@ def judge_blocks(
 def _block_faults(
     op: Op, regions: list[Region], given: Tensor, got: Tensor, factors: Tensor, own: torch.dtype
 ) -> Iterator[tuple[Tensor, str]]:
-    """For each way to be wrong, the blocks that are, in each row of ``got``."""
+    """Yield a mask of the wrong blocks in ``got``, and a description, for each kind of fault."""
     dtype, differs = regions[0].dtype, "does not add up to the inputs"
     if not dtype.is_floating_point:
         errors = got[:, blocks.SUMS] - given[:, blocks.SUMS].sum(0)
@@ -172,6 +183,7 @@ def _block_faults(
 
 
 def _located(regions: list[Region], missed: Tensor, text: str, members: Sequence[int]) -> Outcome:
+    """Build the error for the wrong blocks in ``missed``, naming elements and ranks if possible."""
     wrong = {regions[0].columns[column] for column in _true(missed.any(0))}
     places = [
         (region, part, block)
@@ -199,6 +211,7 @@ def _located(regions: list[Region], missed: Tensor, text: str, members: Sequence
 
 
 def judge_agreement(digests: list[int], is_float: bool, members: Sequence[int]) -> Outcome | None:
+    """Return an error if the ranks' digests of an all-reduce's result differ."""
     (common, count), *others = Counter(digests).most_common()
     if not others:
         return None

@@ -1,6 +1,6 @@
-"""The roll of a turn: which calls a member has made, and which of them it has checked.
+"""Encodes and compares rolls. A roll lists a rank's calls in one turn, and which it checked.
 
-Members whose calls differ would also choose different ones to check, and then not agree on what to
+Ranks whose calls differ would choose different calls to check, and then disagree on what to
 exchange. So at every turn they first compare their rolls, by a vote of a fixed size.
 """
 
@@ -16,9 +16,11 @@ _FIELD = 64
 
 
 class Entry(NamedTuple):
+    """One call in a roll."""
+
     cell: Cell
     elements: int
-    """In the call's largest tensor."""
+    """The number of elements in the call's largest tensor."""
     is_checked: bool
 
     @property
@@ -28,7 +30,11 @@ class Entry(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def encode(entry: Entry) -> tuple[int, int]:
-    """As two words. In an all-to-all each member has its own size, and an empty one any dtype."""
+    """Encode an entry as two integers.
+
+    An all-to-all's size and dtype are left out, because each rank has its own size, and an empty
+    one may have any dtype.
+    """
     (collective, op, dtype, _), elements, is_checked = entry
     if collective in ALL_TO_ALLS:
         dtype, elements = "uint8", 0
@@ -48,10 +54,11 @@ def digest(entries: Iterable[Entry]) -> int:
 
 
 def are_at_odds(entries: Sequence[Entry]) -> bool:
-    """Whether the members' entries for one call leave it with no right result.
+    """Whether the ranks' entries for one call differ so much that it has no correct result.
 
-    A move may give the same bytes another dtype, or fill only a part of a buffer. NCCL lets one
-    member pass a list where another passes a tensor. A call that is empty has any dtype.
+    Some differences are legal. A call that only moves data may give the same bytes another dtype,
+    or fill only a part of a buffer. NCCL lets one rank pass a list where another passes a tensor.
+    An empty call may have any dtype.
     """
     if not any(entry.elements for entry in entries):
         return False

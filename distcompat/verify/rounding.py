@@ -1,4 +1,4 @@
-"""Telling a member with a wrong result from a backend that rounds differently on each."""
+"""Distinguishes a rank with a wrong result from a backend that rounds differently on each rank."""
 
 import torch
 
@@ -12,9 +12,10 @@ _FEWEST, _MOST = 256, 1 << 18
 
 
 def differs_by_member(link: Link, like: Checked) -> bool:
-    """Every member calls this. It all-reduces numbers that nearly always need rounding.
+    """Whether the backend rounds an all-reduce differently on each rank. All ranks must call this.
 
-    Another order of addition then changes the last bits of many results, and a fault few or all.
+    It all-reduces numbers that nearly always need rounding. A different order of addition then
+    changes the last bits of many results, whereas a fault changes few results, or all their bits.
     """
     _, op, name, _ = like.cell
     dtype = TORCH_DTYPES[DTYPES[str(name)].real or str(name)]
@@ -27,7 +28,7 @@ def differs_by_member(link: Link, like: Checked) -> bool:
     own = constant(bits(result)[:: length // _FEWEST][:_FEWEST].long().contiguous(), link.device)
     rows = link.rows(link.gather(link.row([own], turn=0)), turn=0)
     found = rows.words[:, HEAD:]
-    # For positive floats, the difference of the bits is that in units of the last place.
+    # For positive floats, subtracting the bits gives the distance in units of the last place.
     apart = found.amax(0) - found.amin(0)
     is_rounding = (apart > 0) & (apart <= 2 * link.size)
     return bool(rows.is_intact.all() and is_rounding.sum() >= _FEWEST // 32)

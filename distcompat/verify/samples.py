@@ -1,4 +1,4 @@
-"""The positions at which a reduction is checked. All members choose the same ones."""
+"""Chooses and reads the elements at which a reduction is checked. All ranks choose the same."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -14,20 +14,24 @@ T = TypeVar("T")
 
 
 class Segment(NamedTuple):
-    """The same columns of some of an input's equal parts. Only a reduce-scatter's has several."""
+    """The sampled positions in one input of a reduction.
+
+    A reduce-scatter's input has one equal part for each rank, and the same columns are sampled in
+    several of them. Any other input has a single part.
+    """
 
     source: int
-    """Its index among the call's inputs."""
+    """The input's index among the call's inputs."""
     target: int | None
-    """The index of this rank's output for it, if there is one."""
+    """The index of this rank's output for that input, if it has one."""
     dtype: torch.dtype
     length: int
-    """Of a part."""
+    """The number of elements in a part."""
     parts: range
     owners: range | None
-    """The member that gets each of those parts. None: every member."""
+    """The rank that receives each of ``parts``. None means that every rank does."""
     columns: range
-    """It begins before the part and ends after it, and those two stand for the part's ends."""
+    """Positions in a part. The first and last lie outside it, and are clamped to its ends."""
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -38,7 +42,11 @@ class Segment(NamedTuple):
 
 
 class Source(NamedTuple):
-    """One of a reduction's inputs. The fields are those of a `Segment`."""
+    """One input of a reduction. ``source`` and ``target`` are as in `Segment`.
+
+    ``parts`` is the number of its parts, and ``first_owner`` is the rank that receives the first,
+    or None if every rank does.
+    """
 
     source: int
     target: int | None
@@ -47,7 +55,7 @@ class Source(NamedTuple):
 
 
 def choose(call: Call, most: int, seed: int) -> list[Segment]:
-    """At most ``most`` positions, evenly spaced from an offset that changes with the seed."""
+    """Choose at most ``most`` positions, evenly spaced from an offset that depends on ``seed``."""
     most_parts = most // 3
     chosen = _some(list(sources(call)), most_parts, seed)
     segments = []
@@ -67,7 +75,7 @@ def choose(call: Call, most: int, seed: int) -> list[Segment]:
 
 
 def sources(call: Call) -> Iterator[Source]:
-    """Those that are not empty."""
+    """Yield a `Source` for each input of the call that is not empty."""
     for index, tensor in enumerate(call.inputs):
         if not tensor.numel():
             continue
@@ -91,7 +99,10 @@ def _some(items: Sequence[T], most: int, seed: int) -> Sequence[T]:
 
 
 def record(segments: list[Segment], tensors: list[Tensor], into: Tensor, is_input: bool) -> None:
-    """The values' bits. The positions are made on the device, so the host waits for nothing."""
+    """Copy the bits of the sampled elements into ``into``.
+
+    The positions are computed on the device, so the host waits for nothing.
+    """
     at = 0
     for segment in segments:
         index = segment.source if is_input else segment.target

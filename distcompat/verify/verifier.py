@@ -1,10 +1,17 @@
-"""Which of a group's calls are checked, and when the checks are settled.
+"""Chooses which of a group's calls to check, and takes each check through to its verdict.
 
-Everything here follows from the count of the group's calls and from facts that all members share,
-so all exchange their records, and raise, at the same call. A check takes a step at each turn: it
-ages, so that an async call can finish, while the members compare their rolls; it is exchanged; it
-is judged, and the members vote; the vote is read. One all-reduce carries a turn's roll and vote.
-Each step waits only for what was started a turn before.
+Every decision follows from the count of the group's calls and from facts that all ranks share. So
+all ranks exchange their records, and raise, at the same call.
+
+A *turn* comes after a fixed number of calls, and moves every check on by one step:
+
+1. The check waits, so that an async call can finish, while the ranks compare their lists of calls.
+2. The ranks exchange their records.
+3. Each rank judges the records, and the ranks vote.
+4. The vote is read.
+
+One all-reduce carries both a turn's comparison and its vote. Each step waits only for what was
+started a turn before.
 """
 
 import functools
@@ -28,15 +35,21 @@ from distcompat.verify.totals import Totals
 
 CALLS_A_TURN = 32
 _BUDGET = 1 << 19
-"""Words in all members' rows of one turn: 4 MiB. In a large group with a small N, turns come
-sooner. The first calls of their kinds may take four times that, and then wait for the next turn.
+"""The int64 words that all ranks' rows may take in one turn: 4 MiB.
+
+A large group that checks many of its calls takes its turns sooner, to stay within this. The first
+call of each kind is always checked, until such checks take four times this budget. Further new
+kinds then wait for the next turn.
 """
 _NO_VOTES = Votes(False, False)
 _SAMPLES, _FEWEST_SAMPLES, _MOST_ENDS = 256, 12, 128
 
 
 def most_samples(size: int) -> int:
-    """Room for both ends of every part besides. Beyond 100 members, a check fills a turn."""
+    """Return the number of samples in a check, for a group of ``size`` ranks.
+
+    It includes room for both ends of every part. Beyond some 100 ranks, one check fills a turn.
+    """
     fitting = (_BUDGET // size - exchange.HEAD) // WORDS_A_SAMPLE
     return max(_FEWEST_SAMPLES, min(_SAMPLES + 3 * min(size, _MOST_ENDS), fitting))
 
@@ -58,6 +71,8 @@ class _Roll:
 
 @dataclass
 class _Batch:
+    """The checks whose records are exchanged together in one turn."""
+
     checks: list[Check]
     turn: int
     row: torch.Tensor
@@ -67,17 +82,17 @@ class _Batch:
 
 
 class Verifier:
-    """For one backend of one group."""
+    """Verifies the calls on one backend of one group."""
 
     def __init__(
         self, every: int, place: Place, totals: Totals, warn: Callable[[str], None]
     ) -> None:
         self.every, self.place, self._totals, self._warn = every, place, totals, warn
         self.device = torch.device("cpu")
-        """That of the group's latest call, unless the backend takes tensors on any."""
+        """The device of the group's latest call, unless the backend takes tensors on any device."""
         self.takes_any_device = False
         self.store_key: str | None = None
-        """Under which the members meet as the group is destroyed. None if it has no store."""
+        """The store key at which the ranks meet when the group is destroyed, if it has a store."""
         self.calls = 0
         self._kinds: set[tuple[Cell, int]] = set()
         self._samples = most_samples(len(place.members))
@@ -95,7 +110,7 @@ class Verifier:
 
     @property
     def has_checks(self) -> bool:
-        """Whether anything is left to settle, if only a roll. It is the same on all members."""
+        """Whether any check or roll is still to be settled. All ranks give the same answer."""
         return bool(self._new.entries or self._vote or self._exchanged)
 
     @property
@@ -111,14 +126,15 @@ class Verifier:
         """Whether the next call gets a check."""
         if self._is_refused:
             return False
-        # A call in each N, but not the Nth: a step of N calls would hide all its others.
+        # Check one call in every N, at a place that varies. If it were always the Nth, a training
+        # step of N calls would never have its other calls checked.
         window, place = divmod(self.calls, self.every)
         if place == _scrambled(window) % self.every:
             return True
         return _kind(cell, elements) not in self._kinds and self._new.words < 4 * self._room
 
     def choose(self, cell: Cell, elements: int) -> Check | None:
-        """The check of the next call, if it gets one. `count` must follow once it has started."""
+        """Return a `Check` for the next call, if it gets one. Call `count` once it has started."""
         if not self.wants(cell, elements):
             return None
         checked = Checked(cell, elements, self.calls + 1, user_code.line())
@@ -126,6 +142,7 @@ class Verifier:
         return Check(checked, words, _scrambled(self.calls))
 
     def count(self, cell: Cell, elements: int, check: Check | None) -> None:
+        """Add a call that has started, and its check if it has one, to the current roll."""
         if not self._is_refused:
             self._new.entries.append(roll.Entry(cell, elements, check is not None))
         self.calls += 1
@@ -137,10 +154,12 @@ class Verifier:
             self._new.words += check.words
 
     def settle(self, link: Link) -> None:
+        """Take turns until every check has its verdict. All ranks must call this."""
         while self.has_checks:
             self.take_turn(link)
 
     def take_turn(self, link: Link) -> None:
+        """Move every check on by one step. Stop verifying if the backend refuses our calls."""
         unsettled = self.unsettled
         try:
             self._take_turn(link if self._has_gathered else replace(link, is_untried=True))
@@ -178,7 +197,10 @@ class Verifier:
             self._voted, self._aged = exchanged, new
 
     def _compare(self, link: Link, own: _Roll) -> list[Check]:
-        """The members' rolls differ. Raise, or return the checks that all have in common."""
+        """Exchange rolls that are known to differ, and return the checks that all ranks share.
+
+        Raise if the ranks' calls differ in a way that has no correct result.
+        """
         words = [word for entry in own.entries for word in roll.encode(entry)]
         row = link.row(
             [constant(torch.tensor(words, dtype=torch.int64, device="cpu"), link.device)],
@@ -201,6 +223,7 @@ class Verifier:
         return list(checks.values())
 
     def _judge(self, link: Link, batch: _Batch) -> None:
+        """Judge a batch of exchanged records, and store this rank's vote in the batch."""
         rows = link.rows(batch.in_flight, batch.turn)
         is_wrong, is_damaged = False, not rows.is_intact.all()
         for check, is_complete, outcome in self._outcomes(batch, rows):
@@ -215,6 +238,7 @@ class Verifier:
         batch.own, batch.rows = Votes(is_wrong, is_damaged), rows
 
     def _outcomes(self, batch: _Batch, rows: Rows) -> Iterator[tuple[Check, bool, Outcome | None]]:
+        """Yield each check of the batch, whether it could be judged, and its outcome."""
         records = rows.words[:, exchange.HEAD :].split([check.words for check in batch.checks], 1)
         is_intact = bool(rows.is_intact.all())
         for check, record in zip(batch.checks, records, strict=True):
@@ -225,7 +249,10 @@ class Verifier:
                 yield check, False, None
 
     def _inquire(self, link: Link, batch: _Batch, votes: Votes) -> None:
-        """Some member has objected. All are here, and all raise, unless it was only rounding."""
+        """Raise the error that some rank has voted for, unless it proves to be only rounding.
+
+        Every rank has read the same vote, so all of them call this together.
+        """
         rows = batch.rows
         assert rows is not None
         if votes.is_damaged:
@@ -233,7 +260,7 @@ class Verifier:
         for check, _, outcome in self._outcomes(batch, rows):
             if not outcome or not outcome.is_wrong:
                 continue
-            # With a damaged exchange, the members might not all come to that trial.
+            # After a damaged exchange, the ranks might not all join the test for rounding.
             if outcome.may_be_rounding and not votes.is_damaged and self._is_rounding(link, check):
                 self._totals.right[str(check.call.cell)] += 1
                 continue
@@ -249,6 +276,7 @@ class Verifier:
         raise error
 
     def _is_rounding(self, link: Link, check: Check) -> bool:
+        """Test whether the backend rounds differently on each rank. If so, remember it and warn."""
         if not rounding.differs_by_member(link, check.call):
             return False
         dtype = check.call.cell.dtype
@@ -273,6 +301,7 @@ class Verifier:
 
 
 def _kind(cell: Cell, elements: int) -> tuple[Cell, int]:
+    """Return the key under which calls count as alike: the cell, and the size's power of two."""
     if cell.collective in ALL_TO_ALLS:  # See `roll.encode`.
         return Cell(cell.collective), 0
     return cell, elements.bit_length()
