@@ -95,26 +95,30 @@ def of_weighted_sums(
     tables: Sequence[Tensor],
     factors: Tensor,
     shape: Shape,
-    own: torch.dtype,
+    sum_dtype: torch.dtype,
 ) -> Bound:
-    """Return the bound for the weighted sums of each block, which we computed in dtype ``own``.
+    """Return the bound for the weighted sums of each block, which we computed in ``sum_dtype``.
 
     `_of_sum` limits each element's error by a linear form of the inputs' magnitudes, so the same
     form of their norms limits the norm of the errors. The errors do not depend on our random signs.
     So by Hoeffding's inequality, their weighted sum is within `_DEVIATIONS` times that norm.
     """
     sums, norms, largest = tables
-    own_error = shape.additions * unit_roundoff(own) + len(sums) * unit_roundoff(torch.float64)
+    own_error = shape.additions * unit_roundoff(sum_dtype) + len(sums) * unit_roundoff(
+        torch.float64
+    )
     # A norm is itself rounded, and the squares in it may underflow.
-    usual = norms / shape.roots * (1 + (shape.run_length + shape.additions) * unit_roundoff(own))
-    usual += math.sqrt(torch.finfo(own).tiny)
+    usual = (
+        norms / shape.roots * (1 + (shape.run_length + shape.additions) * unit_roundoff(sum_dtype))
+    )
+    usual += math.sqrt(torch.finfo(sum_dtype).tiny)
     each = _of_sum(op, dtype, usual, factors, extra=0 if op is Op.SUM else _EXTRA_ROUNDINGS)
     assert each.terms is not None
     # Our own errors do depend on the signs. Both the inputs' sums and the result's have them.
     summed = math.sqrt(shape.run_length) * (2 * each.terms.abs().sum(0) + each.slack)
     slack = shape.roots * (_DEVIATIONS * each.slack + 2 * own_error * summed)
     is_known = excludes_nan(op, dtype, largest, factors)
-    is_known &= shape.roots * summed < torch.finfo(own).max
+    is_known &= shape.roots * summed < torch.finfo(sum_dtype).max
     return Bound(_of_sum(op, dtype, sums, factors).expected, slack, is_known)
 
 
@@ -129,10 +133,10 @@ def unit_roundoff(dtype: torch.dtype) -> float:
     return math.ldexp(0.5, -DTYPES[DTYPE_NAMES[dtype]].mantissa)
 
 
-def _growth(dtype: torch.dtype, members: int, extra: int = _EXTRA_ROUNDINGS) -> float:
+def _growth(dtype: torch.dtype, group_size: int, extra: int = _EXTRA_ROUNDINGS) -> float:
     """Return the largest relative error after one rounding for each rank and ``extra`` more."""
     # In float64 our own arithmetic rounds as much as the backend's, so count both.
-    roundings = (members + extra) * (2 if dtype is torch.float64 else 1)
+    roundings = (group_size + extra) * (2 if dtype is torch.float64 else 1)
     return math.expm1(min(700, roundings * math.log1p(unit_roundoff(dtype))))
 
 
@@ -149,20 +153,20 @@ def _of_sum(
     op: Op, dtype: torch.dtype, inputs: Tensor, factors: Tensor, extra: int = _EXTRA_ROUNDINGS
 ) -> Bound:
     """Return the bound for SUM, AVG or PREMUL_SUM of floats."""
-    members, least = len(inputs), underflow(dtype)
+    group_size, least = len(inputs), underflow(dtype)
     if op is not Op.PREMUL_SUM:
-        factors = torch.full_like(factors, 1 / members if op is Op.AVG else 1)
-    factors = factors.view(members, *[1] * (inputs.dim() - 1))
-    terms, growth = inputs * factors, _growth(dtype, members, extra)
+        factors = torch.full_like(factors, 1 / group_size if op is Op.AVG else 1)
+    factors = factors.view(group_size, *[1] * (inputs.dim() - 1))
+    terms, growth = inputs * factors, _growth(dtype, group_size, extra)
     total, unscaled = terms.abs().sum(0), inputs.abs().sum(0)
-    floor = (2 * members + 1) * least * max(1, float(factors.abs().max()))
+    floor = (2 * group_size + 1) * least * max(1, float(factors.abs().max()))
     slack = growth * total + floor
     if op is not Op.SUM:  # A small factor is itself rounded to a subnormal, or flushed.
         is_small = factors.abs() < torch.finfo(dtype).tiny
         slack += least * (inputs.abs() * is_small).sum(0)
     # AVG may add before it divides, and a backend may apply equal factors after the sum.
     reach = torch.maximum(total, unscaled).clamp(min=float(factors.abs().max()))
-    is_known = reach * (1 + min(growth, members)) < torch.finfo(dtype).max
+    is_known = reach * (1 + min(growth, group_size)) < torch.finfo(dtype).max
     return Bound(terms.sum(0), slack, is_known, terms)
 
 

@@ -174,24 +174,22 @@ class Check:
         is_recast = dtypes_differ and not records[:, _SURPLUS].sum()
         return bool(records[:, _IS_MADE].all()) and not is_recast
 
-    def judge(self, records: Tensor, members: Sequence[int], must_agree: bool) -> Outcome | None:
+    def judge(self, records: Tensor, ranks: Sequence[int], must_agree: bool) -> Outcome | None:
         """Return what is wrong with the call, or None. ``records`` has one row for each rank.
 
         ``must_agree`` requires an all-reduce of floats to give the same bits on every rank.
         """
         (collective, op, dtype, _), (inputs, outputs) = self.call.cell, self._halves(records)
         if op is None:
-            return moves.judge(inputs, outputs, members)
+            return moves.judge(inputs, outputs, ranks)
         factors = records[:, _FACTOR].contiguous().view(torch.float64)
         factors = factors + records[:, _NARROW_FACTOR].to(torch.int32).view(torch.float32)
         (given, given_table), (got, got_table) = map(_samples_and_table, (inputs, outputs))
-        outcome = reductions.judge_samples(op, self._segments, given, got, factors, members)
+        outcome = reductions.judge_samples(op, self._segments, given, got, factors, ranks)
         is_wide = records[:, _IS_WIDE] != 0
         if not (outcome and outcome.is_wrong):
             tables = given_table, got_table, is_wide
-            outcome = (
-                reductions.judge_blocks(op, self._regions, *tables, factors, members) or outcome
-            )
+            outcome = reductions.judge_blocks(op, self._regions, *tables, factors, ranks) or outcome
         if (outcome and outcome.is_wrong) or collective not in _ALL_REDUCES:
             return outcome
         is_float = DTYPES[str(dtype)].kind in (Kind.FLOAT, Kind.COMPLEX)
@@ -200,7 +198,7 @@ class Check:
         if is_float and (has_nan or not must_agree):
             return outcome
         found = records[:, _DIGEST].tolist()
-        return reductions.judge_agreement(found, is_float, members) or outcome
+        return reductions.judge_agreement(found, is_float, ranks) or outcome
 
 
 def _overlap(outputs: list[Tensor]) -> bool:

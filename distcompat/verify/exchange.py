@@ -54,9 +54,9 @@ class Rows(NamedTuple):
     words: Tensor
     is_intact: Tensor
 
-    def host(self, member: int) -> str | None:
-        name = bytes(self.words[member, _HOST:HEAD].view(torch.uint8).tolist()).rstrip(b"\0")
-        return name.decode(errors="replace") if self.is_intact[member] else None
+    def host(self, rank: int) -> str | None:
+        name = bytes(self.words[rank, _HOST:HEAD].view(torch.uint8).tolist()).rstrip(b"\0")
+        return name.decode(errors="replace") if self.is_intact[rank] else None
 
     def mended(self, other: "Rows") -> "Rows":
         """Return these rows, with the damaged ones taken from ``other``."""
@@ -168,10 +168,10 @@ class Link:
         wrong, damaged, *rolls = (0 if total % _BALLOT else total for total in totals)
         return Votes(own.is_wrong or wrong > 0, own.is_damaged or damaged > 0, any(rolls))
 
-    def sum(self, tensor: Tensor, like: Call | None = None) -> InFlight:
+    def sum(self, tensor: Tensor, template: Call | None = None) -> InFlight:
         """Start an in-place all-reduce of ``tensor``: a SUM, unless a call is given to copy."""
         both = [tensor]
-        call = like or Call(Collective.ALL_REDUCE, self.rank, self.size, [], [], Op.SUM)
+        call = template or Call(Collective.ALL_REDUCE, self.rank, self.size, [], [], Op.SUM)
         return InFlight(self._start(call.but(inputs=both, outputs=both)), tensor)
 
     def result(self, started: InFlight) -> Tensor:

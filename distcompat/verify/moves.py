@@ -76,7 +76,7 @@ def _folded(by_rank: Tensor, classes: int) -> Tensor:
     return (padded.view(rounds, -1) * odd[:, None]).sum(0).view(classes, *rest)
 
 
-def judge(sent: Tensor, received: Tensor, members: Sequence[int]) -> Outcome | None:
+def judge(sent: Tensor, received: Tensor, ranks: Sequence[int]) -> Outcome | None:
     """Return what differs between ``sent`` and ``received``, which have a row for each rank."""
     classes = sent.shape[1]
     expected, got = _folded(sent, classes), _folded(received, classes).t()
@@ -88,12 +88,12 @@ def judge(sent: Tensor, received: Tensor, members: Sequence[int]) -> Outcome | N
         f"digest {int(got[source, target]) % (1 << 64):016x}, "
         f"expected {int(expected[source, target]) % (1 << 64):016x}"
     )
-    if classes < len(members):
+    if classes < len(ranks):
         return Outcome(True, f"What arrived is not what was sent: got {values}.")
-    sources, targets = ({members[pair[side]] for pair in pairs} for side in (0, 1))
+    sources, targets = ({ranks[pair[side]] for pair in pairs} for side in (0, 1))
     text = (
         f"What {name_ranks(targets)} received from {name_ranks(sources)} is not what was sent. "
-        f"Rank {members[target]} got {values}."
+        f"Rank {ranks[target]} got {values}."
     )
     # If several ranks got wrong data from one sender, blame the sender. If one rank got it, blame
     # that rank, and also the sender if it sent to nobody else.

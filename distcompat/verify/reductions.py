@@ -24,7 +24,7 @@ def judge_samples(
     inputs: Tensor,
     outputs: Tensor,
     factors: Tensor,
-    members: Sequence[int],
+    ranks: Sequence[int],
 ) -> Outcome | None:
     """Compare the sampled results with their bounds, and return an error, a warning or None.
 
@@ -36,9 +36,9 @@ def judge_samples(
         begin, at, width = at, at + segment.count, len(segment.columns)
         if not bounds.can_bound(op, segment.dtype):
             continue
-        given = bounds.values(inputs[:, begin:at], segment.dtype).view(len(members), -1, width)
+        given = bounds.values(inputs[:, begin:at], segment.dtype).view(len(ranks), -1, width)
         bound = bounds.bound(op, segment.dtype, given, factors)
-        owners = segment.owners or range(len(members))
+        owners = segment.owners or range(len(ranks))
         own = outputs[owners.start : owners.stop : owners.step, begin : begin + width]
         got = bounds.values(
             own.bool().long() if segment.dtype is torch.bool else own, segment.dtype
@@ -55,14 +55,14 @@ def judge_samples(
     segment, owners, bound, got, missed = wrong[0]
     row = _true(missed.any(1))[0]
     part = Bound(*(_row(field, row) for field in bound))  # type: ignore[arg-type]
-    text = _described(segment, members[owners[row]], part, got[row], missed[row])
-    if (absent := _absent(part, got[row])) is not None and len(members) > 2:
-        text += f" It is the sum without rank {members[absent]}'s input."
-        return Outcome(True, text, (members[absent],))
+    text = _described(segment, ranks[owners[row]], part, got[row], missed[row])
+    if (absent := _absent(part, got[row])) is not None and len(ranks) > 2:
+        text += f" It is the sum without rank {ranks[absent]}'s input."
+        return Outcome(True, text, (ranks[absent],))
     text += _scale(part, got[row])
     if owners_at_fault == with_results:
         return Outcome(True, text)
-    return Outcome(True, text, tuple(members[owner] for owner in sorted(owners_at_fault)))
+    return Outcome(True, text, tuple(ranks[owner] for owner in sorted(owners_at_fault)))
 
 
 def _true(flags: Tensor) -> list[int]:
@@ -139,7 +139,7 @@ def judge_blocks(
     outputs: Tensor,
     is_wide: Tensor,
     factors: Tensor,
-    members: Sequence[int],
+    ranks: Sequence[int],
 ) -> Outcome | None:
     """Compare the block sums of the inputs and the outputs, and return an error or None.
 
@@ -154,15 +154,20 @@ def judge_blocks(
         if alike[0].source.first_owner is not None:
             # Each rank has filled in only the blocks of its own part.
             got = torch.cat([got[:, :LARGEST].sum(0), got[:, LARGEST:].amax(0)])[None]
-        own = torch.float64 if is_wide.all() else torch.float32
-        for missed, text in _block_faults(op, alike, given, got, factors, own):
+        sum_dtype = torch.float64 if is_wide.all() else torch.float32
+        for missed, text in _block_faults(op, alike, given, got, factors, sum_dtype):
             if missed.any():
-                return _located(alike, missed, text, members)
+                return _located(alike, missed, text, ranks)
     return None
 
 
 def _block_faults(
-    op: Op, regions: list[Region], given: Tensor, got: Tensor, factors: Tensor, own: torch.dtype
+    op: Op,
+    regions: list[Region],
+    given: Tensor,
+    got: Tensor,
+    factors: Tensor,
+    sum_dtype: torch.dtype,
 ) -> Iterator[tuple[Tensor, str]]:
     """Yield a mask of the wrong blocks in ``got``, and a description, for each kind of fault."""
     dtype, differs = regions[0].dtype, "does not add up to the inputs"
@@ -174,7 +179,9 @@ def _block_faults(
     yield excludes_nan & got[:, LARGEST].isnan(), "has a NaN that no input had"
     if op in SUMS:
         rows = given[:, blocks.SUMS], given[:, NORM], given[:, LARGEST]
-        bound = bounds.of_weighted_sums(op, dtype, rows, factors, blocks.shape_of(regions), own)
+        bound = bounds.of_weighted_sums(
+            op, dtype, rows, factors, blocks.shape_of(regions), sum_dtype
+        )
         missed = bound.is_missed_by(got[:, blocks.SUMS]).any(1)
         yield missed, f"{differs}, by more than rounding can explain"
     elif op is not Op.PRODUCT:
@@ -182,7 +189,7 @@ def _block_faults(
         yield got[:, LARGEST] > largest, "has a number that no input had"
 
 
-def _located(regions: list[Region], missed: Tensor, text: str, members: Sequence[int]) -> Outcome:
+def _located(regions: list[Region], missed: Tensor, text: str, ranks: Sequence[int]) -> Outcome:
     """Build the error for the wrong blocks in ``missed``, naming elements and ranks if possible."""
     wrong = {regions[0].columns[column] for column in _true(missed.any(0))}
     places = [
@@ -197,26 +204,26 @@ def _located(regions: list[Region], missed: Tensor, text: str, members: Sequence
         return Outcome(True, f"The result {text}. There are too many parts to tell in which.")
     if region.source.first_owner is None:
         column = region.columns_of(0)[block] - region.columns.start
-        owners, with_results = _true(missed[:, column]) + _true(missed.any(1)), len(members)
+        owners, with_results = _true(missed[:, column]) + _true(missed.any(1)), len(ranks)
     else:
         owners = [(one.source.first_owner or 0) + part for one, part, _ in places]
         with_results = sum(one.source.parts for one in regions)
     width = region.runs * region.run_length
     text = (
         f"Among elements {block * width} to {min((block + 1) * width, region.length) - 1}, the "
-        f"result on rank {members[owners[0]]} {text}."
+        f"result on rank {ranks[owners[0]]} {text}."
     )
-    suspects = tuple(members[owner] for owner in sorted(set(owners)))
-    return Outcome(True, text, suspects if len(suspects) < min(with_results, len(members)) else ())
+    suspects = tuple(ranks[owner] for owner in sorted(set(owners)))
+    return Outcome(True, text, suspects if len(suspects) < min(with_results, len(ranks)) else ())
 
 
-def judge_agreement(digests: list[int], is_float: bool, members: Sequence[int]) -> Outcome | None:
+def judge_agreement(digests: list[int], is_float: bool, ranks: Sequence[int]) -> Outcome | None:
     """Return an error if the ranks' digests of an all-reduce's result differ."""
     (common, count), *others = Counter(digests).most_common()
     if not others:
         return None
-    differing = [rank for rank, digest in zip(members, digests, strict=True) if digest != common]
-    rest = sorted(set(members) - set(differing))
+    differing = [rank for rank, digest in zip(ranks, digests, strict=True) if digest != common]
+    rest = sorted(set(ranks) - set(differing))
     text = (
         f"The result on {name_ranks(differing)} differs from that on {name_ranks(rest)}: got "
         f"digest {others[0][0] % (1 << 64):016x}, expected {common % (1 << 64):016x}."

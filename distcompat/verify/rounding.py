@@ -11,16 +11,16 @@ from distcompat.verify.exchange import HEAD, Link
 _FEWEST, _MOST = 256, 1 << 18
 
 
-def differs_by_member(link: Link, like: Checked) -> bool:
+def differs_by_rank(link: Link, checked: Checked) -> bool:
     """Whether the backend rounds an all-reduce differently on each rank. All ranks must call this.
 
     It all-reduces numbers that nearly always need rounding. A different order of addition then
     changes the last bits of many results, whereas a fault changes few results, or all their bits.
     """
-    _, op, name, _ = like.cell
+    _, op, name, _ = checked.cell
     dtype = TORCH_DTYPES[DTYPES[str(name)].real or str(name)]
     generator = torch.Generator().manual_seed(link.rank)
-    length = min(max(like.elements, _FEWEST), _MOST)
+    length = min(max(checked.elements, _FEWEST), _MOST)
     numbers = torch.rand(length, generator=generator, dtype=torch.float64, device="cpu")
     numbers = 1 + (numbers - 0.5) / link.size if op is Op.PRODUCT else numbers
     call = Call(Collective.ALL_REDUCE, link.rank, link.size, [], [], op, 0.3)

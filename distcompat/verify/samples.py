@@ -115,5 +115,5 @@ def record(segments: list[Segment], tensors: list[Tensor], into: Tensor, is_inpu
         at += segment.count
 
 
-def _on_device(numbers: range, like: Tensor) -> Tensor:
-    return torch.arange(numbers.start, numbers.stop, numbers.step, device=like.device)
+def _on_device(numbers: range, tensor: Tensor) -> Tensor:
+    return torch.arange(numbers.start, numbers.stop, numbers.step, device=tensor.device)

@@ -105,7 +105,7 @@ class Verifier:
         self._vote: InFlight | None = None
         self._exchanged: _Batch | None = None
         self._voted: _Batch | None = None
-        self._rounds_by_member: set[str | None] = set()
+        self._rounds_by_rank: set[str | None] = set()
         self._has_warned: set[object] = set()
 
     @property
@@ -179,7 +179,9 @@ class Verifier:
             if check.failure:
                 self._warn_once("failure", f"{check.call.cell} is not verified: {check.failure}")
         with link.aside():
-            votes = link.votes(vote, voted.own if voted else _NO_VOTES) if vote else _NO_VOTES
+            votes = _NO_VOTES
+            if vote:
+                votes = link.votes(vote, voted.own if voted else _NO_VOTES)
             if exchanged:
                 exchange.finish(exchanged.in_flight.pending)
             if voted and (votes.is_wrong or votes.is_damaged):
@@ -243,7 +245,7 @@ class Verifier:
         is_intact = bool(rows.is_intact.all())
         for check, record in zip(batch.checks, records, strict=True):
             if is_intact and check.is_complete(record):
-                must_agree = check.call.cell.dtype not in self._rounds_by_member
+                must_agree = check.call.cell.dtype not in self._rounds_by_rank
                 yield check, True, check.judge(record, self.place.members, must_agree)
             else:
                 yield check, False, None
@@ -277,10 +279,10 @@ class Verifier:
 
     def _is_rounding(self, link: Link, check: Check) -> bool:
         """Test whether the backend rounds differently on each rank. If so, remember it and warn."""
-        if not rounding.differs_by_member(link, check.call):
+        if not rounding.differs_by_rank(link, check.call):
             return False
         dtype = check.call.cell.dtype
-        self._rounds_by_member.add(dtype)
+        self._rounds_by_rank.add(dtype)
         self._warn(
             f"{self.place.backend} rounds an all-reduce of {dtype} differently on each rank, so "
             "its results are checked against the inputs alone."
