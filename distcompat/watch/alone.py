@@ -1,4 +1,4 @@
-"""What a rank can find by itself, when the store is absent, gone or frozen."""
+"""Reports what one rank can find by itself, when the store is absent, gone or frozen."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -12,9 +12,11 @@ from distcompat.watch.snapshot import Silence, Snapshot
 
 _ABOUT_THE_HOST = (FindingId.ENDED_RANK, FindingId.SILENT_RANK, FindingId.CALLS_DIFFER)
 _AFTER_THE_SPEAKER = 2.0
+"""Extra seconds before a rank reports its own stall, so that a report on rank 0 comes first."""
 
 
 def limit(reason: str) -> str:
+    """Return the message that says why the watch cannot compare the ranks."""
     return (
         f"the watch cannot compare the ranks, because {reason}. It can no longer name a rank at "
         "fault, but a rank that stalls will print its own call and stack."
@@ -22,7 +24,10 @@ def limit(reason: str) -> str:
 
 
 def census_of(rank: int, size: int, own: Snapshot, host: Snapshot | None) -> Census:
-    """``host``: the last that is known of rank 0, if that held the store."""
+    """Build a census from this rank's snapshot alone, and from what it knows of rank 0.
+
+    ``host`` is the last snapshot seen from rank 0, if rank 0 held the store.
+    """
     if host is None:
         return Census(size, {rank: own})
     if host.ended:
@@ -34,7 +39,11 @@ def census_of(rank: int, size: int, own: Snapshot, host: Snapshot | None) -> Cen
 def findings(
     census: Census, rank: int, reason: str, reported: Collection[str]
 ) -> Iterator[tuple[Finding, bool]]:
-    """Yield each finding, and whether this rank is the one to print it."""
+    """Yield each finding, and whether this rank is the one to print it.
+
+    A finding about rank 0 is printed by the group's lowest other rank, or by a rank that waits in a
+    send or recv. Each rank prints its own stall.
+    """
     own = census.snapshots[rank]
     step = own.awaited_call()
     if step is None:
@@ -58,6 +67,7 @@ def findings(
 
 
 def _stalled(census: Census, rank: int, reason: str) -> Finding:
+    """Build the finding that shows this rank's own call and stack."""
     own = census.snapshots[rank]
     step = own.awaited_call() or own.latest
     label = own.tracks[step.track].label

@@ -1,4 +1,4 @@
-"""The snapshots of one round, arranged for the judge."""
+"""Holds the snapshots of one round, with the lookups that the judge needs."""
 
 import functools
 import itertools
@@ -11,10 +11,12 @@ from distcompat.watch.findings import Finding, FindingId, hosts_of, sides
 from distcompat.watch.snapshot import Call, Details, Origin, Place, Silence, Snapshot, Track
 
 SOON = 6.0
-"""Seconds of waiting after which a hang that nothing can end is reported."""
+"""Seconds of waiting after which a hang is reported, if it is one that cannot end by itself."""
 
 
 class Made(NamedTuple):
+    """One call in a rank's history. ``at`` is the backend's own call count when it began."""
+
     call: Call
     origin: Origin
     at: int
@@ -22,19 +24,21 @@ class Made(NamedTuple):
 
 @dataclass
 class Census:
+    """All ranks' snapshots from one round, and the settings by which to judge them."""
+
     size: int
     snapshots: Mapping[int, Snapshot]
     silent: Mapping[int, Silence] = field(default_factory=dict)
-    """A rank that is in neither was not asked."""
+    """The ranks that did not answer. A rank in neither this nor ``snapshots`` was not asked."""
     delays: Mapping[int, float] = field(default_factory=dict)
-    """By rank: its snapshot was taken no later than this many seconds into the round."""
+    """For each rank, the most seconds into the round at which its snapshot was taken."""
     stall: float = 60.0
     known_hangs: tuple[str, ...] = ()
-    """The catalogue's, for this job's backends and versions."""
+    """Descriptions of the catalogue's hangs that affect this job's backends and versions."""
     is_checking: bool = False
-    """The ranks are in ``check()``."""
+    """Whether the ranks are inside ``check()``."""
     rank: int = 0
-    """The judge's own."""
+    """The rank that is judging."""
     parameter_name: Callable[[str, int], str] = lambda key, index: ""
 
     def __post_init__(self) -> None:
@@ -42,7 +46,7 @@ class Census:
 
     @functools.cached_property
     def tracks(self) -> dict[str, dict[int, Track]]:
-        """By name, and then by rank."""
+        """Every rank's tracks, keyed by the track's name and then by rank."""
         found: dict[str, dict[int, Track]] = {}
         for rank in sorted(self.snapshots):
             for name, track in self.snapshots[rank].tracks.items():
@@ -61,6 +65,7 @@ class Census:
         return list(self.any_of(name).ranks(self.size))
 
     def details(self, rank: int) -> Details:
+        """Return a rank's details, which are unpacked on first use. Unreadable ones are empty."""
         if rank not in self._details:
             try:
                 self._details[rank] = wire.unpack(Details, self.snapshots[rank].details)
@@ -69,7 +74,7 @@ class Census:
         return self._details[rank]
 
     def history(self, rank: int, name: str) -> dict[int, Made]:
-        """Return a rank's latest calls on a track or a channel, by their numbers."""
+        """Return a rank's latest calls on a track or a channel, keyed by their numbers."""
         details = self.details(rank)
         window = details.windows.get(name)
         if window is None:
@@ -79,7 +84,7 @@ class Census:
         return {index: Made(*known[call], at) for index, call, at in made if call in known}
 
     def may_wait_on(self, rank: int, track: Track) -> bool:
-        """Whether the place at which this rank stands could be a wait for this track's calls."""
+        """Whether the rank could be waiting for this track's calls, given where it has stopped."""
         snapshot = self.snapshots[rank]
         if snapshot.has_failed or snapshot.place in (Place.CALL, Place.WAIT):
             return True
@@ -88,20 +93,26 @@ class Census:
         return track.is_queued and snapshot.place is not Place.NOWHERE
 
     def is_at_rest(self, rank: int) -> bool:
-        """Whether its calls so far may be its last for a while."""
+        """Whether the rank has ended, is in ``check()`` or is waiting, and so makes no calls."""
         return bool(self.snapshots[rank].ended or self.is_checking or self.has_waited(rank, SOON))
 
     def is_complete(self, ranks: Collection[int], expected: int) -> bool:
-        """Whether to report on these ranks now. Those still to come would show the odd one."""
+        """Whether to report on these ranks now, rather than wait for all ``expected`` ones.
+
+        The ranks that are still to come would show which one is the odd one out.
+        """
         return len(ranks) >= expected or any(map(self.is_at_rest, ranks))
 
     def have_all_made(self, name: str, index: int) -> bool:
-        """Whether to report on a track's call now, as `is_complete` tells."""
+        """Whether enough ranks have made call ``index`` to report on it. See `is_complete`."""
         have_come = [rank for rank, track in self.tracks[name].items() if track.count > index]
         return self.is_complete(have_come, len(set(self.members(name)) - self.silent.keys()))
 
     def has_waited(self, rank: int, seconds: float) -> bool:
-        """A rank whose call has timed out has waited as long as it ever will."""
+        """Whether the rank has waited for ``seconds``, or for the stall limit if that is less.
+
+        A rank whose call has failed always counts, because it will never wait any longer.
+        """
         snapshot = self.snapshots[rank]
         return snapshot.has_failed or snapshot.waited >= min(seconds, self.stall)
 
@@ -115,6 +126,7 @@ class Census:
         *more: str,
         is_proved: bool = False,
     ) -> Finding:
+        """Build a finding from a summary, a line for each of ``states``, and ``more`` lines."""
         lines = [summary, *sides(states, self.hosts), *more]
         hosts = hosts_of(ranks, self.hosts)
         return Finding(finding_id, f"{finding_id}/{key}", sorted(ranks), hosts, lines, is_proved)

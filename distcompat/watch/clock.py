@@ -1,4 +1,4 @@
-"""Estimating how far this host's clock is from rank 0's, through the store."""
+"""Estimates the offset between this host's clock and rank 0's, through the store."""
 
 import math
 import time
@@ -12,10 +12,11 @@ _DRIFT = 1e-5
 
 
 class ClockEstimate:
-    """A reading is as stale as the time since rank 0's last beat, so the freshest one is the best.
+    """Estimates the clock's offset from the freshest reading of rank 0's posted time.
 
-    Each is timed to come a step sooner after a beat than the best so far. If it finds that beat,
-    the best was too stale. If not, it was within that step.
+    A reading is stale by the time since rank 0 last posted. So each reading is timed to come one
+    step sooner after a posting than the best reading so far. If it sees that posting, it is the new
+    best. If not, the best one was already accurate to within that step.
     """
 
     def __init__(self) -> None:
@@ -23,10 +24,11 @@ class ClockEstimate:
         self._lead, self._step, self._read_at = math.inf, BEAT / 2, time.monotonic()
 
     def until_next_reading(self) -> float:
+        """Return the seconds to sleep before the next reading."""
         return (self._lead - self._step - time.monotonic()) % BEAT if self.readings else 0.0
 
     def read(self, posted: bytes) -> None:
-        """Call this with rank 0's time, as soon as that has come from the store."""
+        """Update the estimate with rank 0's posted time. Call this as soon as it has been read."""
         now = time.monotonic()
         try:
             lead = now - float(posted[:32])

@@ -1,4 +1,4 @@
-"""From a call's outline to its text, and to the signature that its members must share."""
+"""Describes a call: as text for the user, and as a signature that all ranks must share."""
 
 from typing import Any
 
@@ -18,15 +18,18 @@ _FAMILIES = (
     "all_to_all",
     "gather",
 )
-"""The forms of each, on a list, on one tensor or coalesced, can match each other."""
+"""Collectives whose list, single-tensor and coalesced forms can match one another."""
 _OF_ANY_SIZE = ("gather", "scatter", "all_to_all")
-"""A member does not know how much the others move."""
+"""Collectives whose sizes are not compared, because a rank does not know the others' sizes."""
 _REAL = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 _ALWAYS_SYNC = ("send", "recv", "monitored_barrier")
 
 
 def describe(outline: Outline, members: list[int], frame: Frame | None) -> Call:
-    """``frame``: the caller's. ``members``: the group's global ranks."""
+    """Build the `Call` for an outline.
+
+    ``members`` holds the group's global ranks, and ``frame`` is the caller's frame.
+    """
     family = next((name for name in _FAMILIES if outline.what.startswith(name)), outline.what)
     in_c10d = [one for one in _inner_frames(frame) if user_code.is_in_c10d(one)]
     functions = [one.f_code.co_name for one in in_c10d]
@@ -62,6 +65,7 @@ def describe(outline: Outline, members: list[int], frame: Frame | None) -> Call:
 
 
 def _inner_frames(frame: Frame | None) -> list[Any]:
+    """Return the frames from ``frame`` outwards, up to the first one outside torch."""
     found = []
     for one in sites.frames_from(frame):
         if sites.owner_of(one) != sites.TORCH:

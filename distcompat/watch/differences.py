@@ -1,4 +1,4 @@
-"""Finding the first place at which a group's members made different calls."""
+"""Finds the first point at which the ranks of a group made different calls."""
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -33,7 +33,10 @@ _LISTS = (
 
 
 def differences(census: Census, reported: Collection[str]) -> Iterator[Finding]:
-    """``reported``: the keys of earlier findings, which only a hang makes worth finding again."""
+    """Yield the findings about ranks whose calls differ.
+
+    ``reported`` holds the keys of earlier findings. Those are looked for again only in a hang.
+    """
     yield from itertools.islice(_different_lists(census), 1)
     for name, tracks in census.tracks.items():
         if len(tracks) < 2 or any(track.is_replayed for track in tracks.values()):
@@ -52,10 +55,10 @@ def _is_stuck(census: Census, rank: int, track: Track) -> bool:
 
 
 def _one_of_each(census: Census, series: Mapping[int, Digests]) -> list[int]:
-    """Return a rank for each history that the digests tell apart.
+    """Return one rank for each distinct history of calls, going by the ranks' digests.
 
-    While the job runs, the ranks are seen at different moments. They are then compared only as far
-    as all have come, which spares the judge from opening everyone's details in every round.
+    While the job runs, the ranks' snapshots are taken at different moments. They are then compared
+    only as far as all have come, so that the judge need not unpack every rank's details.
     """
     is_level = len({digests.count for digests in series.values()}) == 1
     is_at_rest = any(census.is_at_rest(rank) for rank in series)
@@ -70,10 +73,10 @@ def _one_of_each(census: Census, series: Mapping[int, Digests]) -> list[int]:
 
 
 def _first_clash(histories: Iterable[Mapping[int, Made]]) -> tuple[int, bool] | None:
-    """Return the first call that differs, and whether all were at the same place to make it.
+    """Return the number of the first call that differs, and whether the difference is certain.
 
-    If the backend's own counts differ there, some C++ has made calls on some members only. The
-    calls that we have seen may then be right, and merely out of step.
+    It is certain if the backend's own call counts are equal there. If they differ, C++ code has
+    made calls on some ranks only, and the calls that we saw may be right but out of step.
     """
     first: dict[int, Made] = {}
     clashes = [
@@ -87,6 +90,7 @@ def _first_clash(histories: Iterable[Mapping[int, Made]]) -> tuple[int, bool] | 
 
 
 def _in_calls(census: Census, name: str) -> Finding | None:
+    """Find the first collective on a track that differs between ranks, or is out of order."""
     tracks = census.tracks[name]
     chosen = _one_of_each(census, {rank: track.digests for rank, track in tracks.items()})
     if len(chosen) < 2:
@@ -106,6 +110,7 @@ def _in_calls(census: Census, name: str) -> Finding | None:
 
 
 def _in_messages(census: Census, name: str) -> Iterator[Finding]:
+    """Find sends whose matching recvs have a different size."""
     tracks = census.tracks[name]
     for source, track in tracks.items():
         for target, sent in track.sent.items():
@@ -132,7 +137,7 @@ def _in_messages(census: Census, name: str) -> Iterator[Finding]:
 
 
 def _in_ddp(census: Census, name: str) -> Finding | None:
-    """DDP's C++ made a call on some members, where the others made one of their own."""
+    """Find a point where DDP made a call from C++ on some ranks, and the others made another."""
     tracks = census.tracks[name]
     if not any(track.ddp for track in tracks.values()):
         return None
@@ -169,7 +174,7 @@ def _in_ddp(census: Census, name: str) -> Finding | None:
 
 
 def _gaps(census: Census, name: str, rank: int) -> dict[int, int]:
-    """Return how far the backend's count moved before each call, and since the latest."""
+    """Return how far the backend's call count moved before each call, and since the latest."""
     history, track = census.history(rank, name), census.tracks[name][rank]
     gaps = {i: made.at - history[i - 1].at for i, made in history.items() if i - 1 in history}
     return {**gaps, track.count: track.since}
@@ -192,7 +197,10 @@ def _finding(
 
 
 def _different_lists(census: Census) -> Iterator[Finding]:
-    """torch names groups by counting, so members with different lists give two groups one name."""
+    """Find calls of ``new_group`` in which the ranks passed different lists of ranks.
+
+    torch names groups by counting them, so such calls give two different groups the same name.
+    """
     by_name: dict[str, dict[int, Creation]] = {}
     for rank in sorted(census.snapshots):
         for name, creation in census.snapshots[rank].created.items():

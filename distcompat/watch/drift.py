@@ -1,4 +1,4 @@
-"""Finding parameters that torch means to be equal on several ranks, and that are not."""
+"""Finds replicated parameters whose values differ between ranks."""
 
 import bisect
 import itertools
@@ -14,9 +14,12 @@ from distcompat.watch.snapshot import Measure
 Row = tuple[float, ...]
 
 _ROUNDING = 2e-6
-"""Of a parameter's norm, for each square root of a step. Ranks need not round alike."""
+"""The drift allowed for rounding, as a share of a parameter's norm.
+
+It is multiplied by the square root of the number of steps. Ranks need not round alike.
+"""
 _NORM_ROUNDING = 1e-3
-"""On a CPU, a norm's error depends on the number of threads."""
+"""The relative error allowed in a norm, which on a CPU depends on the number of threads."""
 _MOST_OPENED = 8
 _STEPS_WHILE_RUNNING, _STEPS_AT_CHECK, _STEPS_AT_THE_END = 100, 10, 2
 
@@ -31,21 +34,26 @@ _LATER = (
 
 
 def drifts(census: Census) -> Iterator[Finding]:
+    """Yield a finding if replicas differ, or if the ranks train without ever communicating."""
     if found := different_replicas(census) or _never_reduced(census):
         yield found
 
 
 def different_replicas(census: Census, only_checked: bool = False) -> Finding | None:
-    """``only_checked``: go by what ``check()`` has just measured, and by nothing earlier."""
+    """Find parameters that differ now, and report the earliest measure since which they have.
+
+    With ``only_checked``, use only what ``check()`` has just measured.
+    """
     by_key: dict[str, dict[int, str]] = {}
     for rank in sorted(census.snapshots):
         for key, digest in census.snapshots[rank].replicas.items():
             if not only_checked or key in census.snapshots[rank].checked_replicas:
                 by_key.setdefault(key, {})[rank] = digest
     series = _in_order(census, {key for key, digests in by_key.items() if len(digests) > 1})
-    # What counts is the latest measure: a script may step once, and then load a checkpoint.
+    # Only the latest measure decides, because a script may step once and then load a checkpoint.
     unequal = [keys for keys in series if len(set(by_key[keys[-1]].values())) > 1]
-    unequal.sort(key=lambda keys: census.rank not in by_key[keys[-1]])  # It can name its own.
+    # Take the judging rank's own parameters first, because it knows their names.
+    unequal.sort(key=lambda keys: census.rank not in by_key[keys[-1]])
     for keys in unequal[:_MOST_OPENED]:
         latest = _compare(census, keys[-1], by_key[keys[-1]])
         if latest and (latest.steps or census.is_checking):
@@ -56,9 +64,9 @@ def different_replicas(census: Census, only_checked: bool = False) -> Finding | 
 
 
 def _in_order(census: Census, keys: set[str]) -> list[list[str]]:
-    """Return, for each set of parameters, the keys of its measures from the earliest to the latest.
+    """Return, for each set of parameters, the keys of its measures from earliest to latest.
 
-    Each rank tells of its last few measures in order, but some go further back than others.
+    Each rank lists its last few measures in order, but some lists go further back than others.
     """
     series: dict[str, list[str]] = {}
     for rank in sorted(census.snapshots):
@@ -73,17 +81,20 @@ def _in_order(census: Census, keys: set[str]) -> list[list[str]]:
 
 
 class _Drift(NamedTuple):
+    """How one measure differs between ranks."""
+
     key: str
     steps: int
     apart: list[int]
-    """The parameters that differ, by their indices."""
+    """The indices of the parameters that differ."""
     sides: list[Measure]
-    """One for each value of the first of them."""
+    """One measure for each distinct value of the first parameter that differs."""
     by_rank: dict[int, int]
-    """The index of each rank's side."""
+    """Each rank's index into ``sides``."""
 
 
 def _compare(census: Census, key: str, digests: dict[int, str]) -> _Drift | None:
+    """Compare the ranks' measures under ``key``. Return None if they differ only by rounding."""
     one_of_each: dict[str, int] = {}
     for rank in sorted(digests, key=lambda rank: rank != census.rank):
         one_of_each.setdefault(digests[rank], rank)
@@ -96,7 +107,8 @@ def _compare(census: Census, key: str, digests: dict[int, str]) -> _Drift | None
     if len({len(measure.figures) for measure in measures.values()}) != 1:
         return None
     first, *rest = measures.values()
-    # In a large job, the ranks' measures seldom all meet in one round. Three show the odd one.
+    # In a large job, one round seldom has every rank's measure. Three are enough to show the odd
+    # one.
     apart = next(filter(None, (_apart(first, other) for other in rest)), None)
     if not apart or not census.is_complete(digests, min(first.replicas, 3)):
         return None
@@ -113,7 +125,7 @@ def _compare(census: Census, key: str, digests: dict[int, str]) -> _Drift | None
 
 
 def _apart(one: Measure, other: Measure) -> list[int]:
-    """Return the indices of one's parameters that the other has nowhere.
+    """Return the indices of the parameters in ``one`` that match no parameter in ``other``.
 
     DTensors have no names, and two ranks' optimizers may list them in different orders.
     """
@@ -147,6 +159,7 @@ def _finding(census: Census, drift: _Drift) -> Finding:
 
 
 def _is_close(one: Row, other: Row, steps: int) -> bool:
+    """Whether two parameters' sums and norms are equal, up to ``steps`` steps of rounding."""
     (*ours, our_norm), (*theirs, their_norm) = one, other
     scale = max(map(abs, [our_norm, their_norm, *ours, *theirs]))
     allowed = _ROUNDING * math.sqrt(max(steps, 0) + 1) * scale
@@ -155,14 +168,18 @@ def _is_close(one: Row, other: Row, steps: int) -> bool:
 
 
 def _never_reduced(census: Census) -> Finding | None:
-    """Local SGD sends nothing for many steps, so a job that goes on is given time."""
+    """Find ranks that step their optimizers but have never reduced or sent a tensor.
+
+    Local SGD sends nothing for many steps, so a job that is still running is given more time.
+    """
     snapshots = census.snapshots
     families = {family for snapshot in snapshots.values() for family in snapshot.families}
     if len(snapshots) < census.size or families - {"broadcast"}:
         return None
     if any(snapshot.has_unseen_calls for snapshot in snapshots.values()):
         return None
-    enough = math.inf if families else _STEPS_WHILE_RUNNING  # It has begun from shared weights.
+    # A job that has broadcast began from shared weights, so it is reported only once it ends.
+    enough = math.inf if families else _STEPS_WHILE_RUNNING
     if all(snapshot.ended and not snapshot.error for snapshot in snapshots.values()):
         enough = _STEPS_AT_THE_END
     elif not families and all(snapshot.checks for snapshot in snapshots.values()):

@@ -1,4 +1,4 @@
-"""What the watch has found, and how it reads."""
+"""Defines the watch's findings, and formats them as text."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -23,23 +23,25 @@ class FindingId(Name):
     SILENT_RANK = "silent-rank"
     BACKEND_STUCK = "backend-stuck"
     STALLED_RANK = "stalled-rank"
-    """All that a rank can say by itself, with no store."""
+    """A rank reports its own stall, which is all that it can do without the store."""
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem that the watch reports."""
+
     id: FindingId
     key: str
-    """Findings with one key are about the same trouble, and only the first is reported."""
+    """Findings with the same key are about the same problem, and only the first is reported."""
     ranks: list[int]
-    """Those at fault."""
+    """The ranks at fault."""
     hosts: list[str]
     lines: list[str]
-    """A summary, then each side's state, then what to do."""
+    """A summary, then the state of each set of ranks, then what to do."""
     is_proved: bool = False
-    """The job cannot go on, or only to a wrong result."""
+    """Whether it is certain that the job will hang or give a wrong result."""
     awaited: dict[str, int] = field(default_factory=dict)
-    """For a late rank: the track on which it is awaited, and how many calls it had made there."""
+    """For a late rank: the track on which others wait for it, and its count of calls there."""
 
     def __str__(self) -> str:
         return f"{self.id}: " + "\n  ".join(line[:_LONGEST_LINE] for line in self.lines)
@@ -56,7 +58,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Share:
-    """One rank's part in the waiting, over the latest calls."""
+    """How long one rank has kept the others waiting, over the latest calls."""
 
     rank: int
     seconds: float
@@ -65,13 +67,13 @@ class Share:
 
 @dataclass
 class Results:
-    """What the watch has found in this process, over all its inits."""
+    """What the watch has found in this process, over every ``init_process_group``."""
 
     findings: list[Finding] = field(default_factory=list)
     shares: list[Share] = field(default_factory=list)
     hosts: dict[int, str] = field(default_factory=dict)
     limit: str = ""
-    """Why it cannot ask the other ranks, if so."""
+    """Why the watch cannot ask the other ranks. Empty if it can."""
     on_finding: Callable[[], None] = lambda: None
 
 
@@ -80,7 +82,7 @@ def call_at(call: Call) -> str:
 
 
 def minority(values: Mapping[int, object]) -> list[int]:
-    """Return the ranks that differ from the commonest value, or all if no one value is that."""
+    """Return the ranks that differ from the commonest value, or all ranks if there is a tie."""
     (commonest, most), *rest = Counter(values.values()).most_common(2)
     is_tied = bool(rest) and rest[0][1] == most
     return [rank for rank, value in values.items() if is_tied or value != commonest]
@@ -91,7 +93,7 @@ def hosts_of(ranks: Iterable[int], hosts: Mapping[int, str]) -> list[str]:
 
 
 def sides(states: Mapping[int, str], hosts: Mapping[int, str]) -> Iterator[str]:
-    """Yield one line for all the ranks that are in the same state, in the order given."""
+    """Yield one line for each state, naming the ranks in it, in the order given."""
     by_state: dict[str, list[int]] = {}
     for rank, state in states.items():
         by_state.setdefault(state, []).append(rank)

@@ -1,4 +1,4 @@
-"""Copying the other threads' frames, in a way that cannot harm those threads.
+"""Copies the other threads' stack frames, in a way that cannot harm those threads.
 
 Up to Python 3.11, reading a frame's ``f_back`` may start a garbage collection, during which the
 frame's thread runs on and pops it. The interpreter then writes to freed memory. Inside
@@ -19,7 +19,7 @@ _facts = operator.attrgetter("f_code", "f_lasti", "f_lineno", "f_globals")
 
 
 class Copy(NamedTuple):
-    """What is needed of a frame. Unlike the frame, it keeps no tensor alive."""
+    """The fields that we need of a frame. Unlike the frame, a copy keeps no tensor alive."""
 
     f_code: CodeType
     f_lasti: int
@@ -32,10 +32,11 @@ Frame = FrameType | Copy
 
 
 def _with_no_collection(*steps: Callable[[], Any]) -> list[Any]:
-    """Return the results of some C functions.
+    """Call some C functions with the garbage collector off, and return their results.
 
-    No bytecode runs from the first look at the collector until it is as it was. So no other thread
-    runs meanwhile, and none can find it off, or have its own ``gc.disable()`` undone.
+    The calls are chained by ``map``, so no bytecode runs between checking the collector's state and
+    restoring it. No other thread can run meanwhile, so none can find the collector off, or have its
+    own ``gc.disable()`` undone. ``int`` stands in as a step that does nothing.
     """
     by_state = [(int, *steps, int), (gc.disable, *steps, gc.enable)]
     chosen = map(by_state.__getitem__, map(_call, [gc.isenabled]))
@@ -43,13 +44,13 @@ def _with_no_collection(*steps: Callable[[], Any]) -> list[Any]:
 
 
 def of_all_threads() -> tuple[dict[int, Copy], dict[int, BaseException | None]]:
-    """Return by thread its innermost frame, and the exception that it is handling."""
+    """Return each thread's innermost frame, and the exception that each thread is handling."""
     frames, errors = _with_no_collection(sys._current_frames, sys._current_exceptions)
     try:
         stacks = _with_no_collection(*map(_reader, frames.values()))
         copies = {thread: _linked(stack) for thread, stack in zip(frames, stacks, strict=True)}
     finally:
-        frames.clear()  # It holds this very frame, which holds it.
+        frames.clear()  # The dict holds this function's own frame, which makes a reference cycle.
     # Before Python 3.12, each is a tuple of type, value and traceback.
     return copies, {
         t: error[1] if isinstance(error, tuple) else error for t, error in errors.items()
@@ -57,6 +58,7 @@ def of_all_threads() -> tuple[dict[int, Copy], dict[int, BaseException | None]]:
 
 
 def _reader(frame: FrameType) -> Callable[[], list[Any]]:
+    """Return a function that reads a whole stack, innermost first, without running bytecode."""
     steps: Any = itertools.chain([frame], itertools.repeat("f_back"))
     callers = itertools.takewhile(bool, itertools.accumulate(steps, getattr))
     return functools.partial(list, map(_facts, callers))

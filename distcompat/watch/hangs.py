@@ -1,4 +1,4 @@
-"""Following the waits of a job that hangs to their cause."""
+"""Finds the cause of a hang, by following which ranks wait for which."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -34,7 +34,7 @@ _BELOW_TORCH = (
 
 
 class Hang:
-    """Each method returns its finding, if that is what holds the job up."""
+    """The possible causes of a hang. Each public method returns a finding if its cause applies."""
 
     def __init__(self, census: Census) -> None:
         self._census = census
@@ -43,7 +43,10 @@ class Hang:
         self._waiting = {rank: waits for rank, waits in self._waits.by_rank.items() if waits}
 
     def _held_up(self, seconds: float) -> tuple[set[int], set[int]]:
-        """Return the ranks that are held up for that long, and those at the ends of their waits."""
+        """Follow the waits of the ranks that have waited for ``seconds``.
+
+        Return the waiting ranks on the way, and the ranks at the ends, which wait for nobody.
+        """
         patient = [rank for rank in self._waiting if self._census.has_waited(rank, seconds)]
         reached = self._waits.reached_from(patient)
         return reached & self._waiting.keys(), reached - self._waiting.keys()
@@ -55,6 +58,7 @@ class Hang:
         return call_at(replace(call, text=f"{call.text} in group {self._label(name)}"))
 
     def _wait_for(self, rank: int, culprits: Collection[int]) -> Wait:
+        """Return the rank's wait for one of the ``culprits``, or else its first wait."""
         waits = self._waiting[rank]
         return next((wait for wait in waits if not wait.ranks.isdisjoint(culprits)), waits[0])
 
@@ -74,16 +78,18 @@ class Hang:
         return direct | others
 
     def _standing(self, rank: int, call: Call) -> str:
-        """Say where a rank's thread is, if it has gone past its call."""
+        """Return a phrase that says where a rank's thread is now, if it has gone past its call."""
         snapshot = self._snapshots[rank]
         has_moved = snapshot.site not in ("", call.site) and not snapshot.has_failed
         return f"; now at {snapshot.site}" if has_moved else ""
 
     def _first_wait(self, ranks: Iterable[int], culprits: set[int]) -> Wait:
+        """Return the first of these ranks' waits that is for a culprit, or else the first."""
         waits = [self._wait_for(rank, culprits) for rank in sorted(ranks)]
         return next((wait for wait in waits if not wait.ranks.isdisjoint(culprits)), waits[0])
 
     def _has_left(self, rank: int, name: str) -> bool:
+        """Whether the rank has ended or destroyed this group, other than after a failed call."""
         snapshot = self._snapshots.get(rank)
         if snapshot is None or snapshot.has_failed:
             return False
@@ -91,6 +97,7 @@ class Hang:
         return bool(snapshot.ended or (track and track.is_destroyed))
 
     def ended(self) -> Finding | None:
+        """Find ranks that others wait for, but that have exited or destroyed the group."""
         census, awaited = self._census, dict[tuple[str, frozenset[int]], list[int]]()
         for rank, waits in self._waiting.items():
             if self._snapshots[rank].ended or census.has_waited(rank, SOON):
@@ -119,7 +126,11 @@ class Hang:
         return None
 
     def _is_sure_of(self, rank: int, wait: Wait) -> bool:
-        """A rank that has ended too is not waiting, so its extra call must be beyond doubt."""
+        """Whether a wait is certain enough to report.
+
+        A rank that has itself ended is not waiting, so its counts must prove that it made an extra
+        call.
+        """
         snapshot = self._snapshots[rank]
         if snapshot.has_failed or self._census.has_waited(rank, SOON):
             return True
@@ -131,7 +142,7 @@ class Hang:
         return all(own.count > other.count for other in others)
 
     def _is_held_by(self, rank: int, culprits: Collection[int]) -> bool:
-        """Whether this rank's thread is sure to be waiting for these, and for nothing else."""
+        """Whether the rank's thread is certainly waiting for ``culprits``, and for nothing else."""
         snapshot, wait = self._snapshots[rank], self._wait_for(rank, culprits)
         if snapshot.ended or snapshot.has_failed:
             return False  # It is not hanging, and what it does next is up to its script.
@@ -140,6 +151,7 @@ class Hang:
         return wait.is_latest and snapshot.place is not Place.WAIT
 
     def _ending(self, rank: int, name: str) -> str:
+        """Describe how a rank has left, with its error or its last call."""
         snapshot = self._snapshots[rank]
         state = snapshot.ended or "has destroyed the group"
         if snapshot.error:
@@ -154,10 +166,11 @@ class Hang:
         return snapshot.has_failed or (is_in_a_call and self._census.has_waited(rank, SOON))
 
     def late(self, calls_differ: bool = False) -> Finding | None:
+        """Find ranks that are alive but elsewhere, while others wait past the stall limit."""
         waiters, ends = self._held_up(self._census.stall)
         answered = ends & self._snapshots.keys()
         late = {r for r in answered if not self._snapshots[r].ended and not self._is_blocked(r)}
-        if calls_differ:  # Then a rank that waits for its device is held up too.
+        if calls_differ:  # A rank that waits for its device is then blocked too, and not late.
             late = {rank for rank in late if self._snapshots[rank].awaited_call() is None}
         if not late or not self._has_stalled(waiters, ends):
             return None
@@ -178,7 +191,10 @@ class Hang:
         return replace(finding, awaited={name: track.calls_made if track else 0})
 
     def _has_stalled(self, waiters: set[int], ends: set[int]) -> bool:
-        """When a rank dies, its peers' calls fail at once. Those on their way are not late."""
+        """Whether the waiting ranks have reached the stall limit, or have really timed out.
+
+        When a rank dies, its peers' calls fail at once. Ranks still on their way are then not late.
+        """
         if any(self._snapshots[rank].waited >= self._census.stall for rank in waiters):
             return True
         is_timeout = any(self._snapshots[rank].has_timed_out for rank in waiters)
@@ -191,12 +207,14 @@ class Hang:
         return f"has waited {max(snapshot.waited for snapshot in snapshots):.0f} s"
 
     def _state_of(self, rank: int) -> str:
+        """Return what /proc says of a silent rank, as seen by any rank on its host."""
         if rank not in self._census.silent:
             return ""
         seen = (snapshot.neighbours.get(rank) for snapshot in self._snapshots.values())
         return self._census.silent[rank].state or next(filter(None, seen), "")
 
     def silent(self) -> Finding | None:
+        """Find ranks that others wait for, and that do not answer the watch."""
         census = self._census
         for seconds in (SOON, census.stall):
             waiters, ends = self._held_up(seconds)
@@ -223,12 +241,17 @@ class Hang:
         )
 
     def _is_settled(self, rank: int, seconds: float) -> bool:
-        """Whether it has waited since before the round began, and so together with the others."""
+        """Whether the rank has waited for ``seconds``, and since before the round began.
+
+        Two such ranks were waiting at the same moment, although their snapshots were not taken
+        together.
+        """
         snapshot, delay = self._snapshots[rank], self._census.delays.get(rank, 0.0)
         is_together = snapshot.has_failed or snapshot.waited >= delay
         return is_together and self._census.has_waited(rank, seconds)
 
     def cycle(self) -> Finding | None:
+        """Find a deadlock: ranks that all wait for each other."""
         census = self._census
         # In a large job's long round, the last answers show that the first ones' waits have lasted.
         soon = 1.0 if max(census.delays.values(), default=0) > SOON else SOON
@@ -238,7 +261,7 @@ class Hang:
             knot -= loose
         if not knot:
             return self._crossed()
-        while True:  # Those that nobody waits for are only bystanders.
+        while True:  # Drop the ranks that nobody waits for. They are not in the cycle.
             awaited = frozenset().union(*{w.ranks for rank in knot for w in self._waiting[rank]})
             if knot <= awaited:
                 break
@@ -259,6 +282,7 @@ class Hang:
         return all(self._census.has_waited(rank, seconds) for rank in ranks)
 
     def _crossed(self) -> Finding | None:
+        """Find a deadlock between calls that ranks have queued on streams in conflicting orders."""
         settled = [
             rank
             for rank, snapshot in self._snapshots.items()
@@ -283,6 +307,7 @@ class Hang:
         )
 
     def stuck(self) -> Finding | None:
+        """Find a call that has not completed although every rank has made it."""
         census, stuck = self._census, dict[int, Step]()
         for rank, snapshot in sorted(self._snapshots.items()):
             step = snapshot.awaited_call()
@@ -307,11 +332,13 @@ class Hang:
     def _stuck_in(
         self, name: str, steps: dict[int, Step], stuck: Collection[int]
     ) -> Finding | None:
+        """Build the finding for a stuck call on one track, if all ranks involved are known."""
         census, (first, step) = self._census, next(iter(steps.items()))
         involved = set(census.members(name))
         if step.source != step.target:
             involved = {step.source, step.target} - {ANY_PEER}
-        # One rank's long kernel is no hang. Nor can anything be said if a member is unheard.
+        # A long kernel on one rank is not a hang. And nothing can be said if a rank has not
+        # answered.
         is_in_the_call = self._snapshots[first].place is Place.CALL
         if not involved <= (self._snapshots.keys() if is_in_the_call else {*stuck, *self._waiting}):
             return None
@@ -332,6 +359,7 @@ class Hang:
         )
 
     def _different_tags(self, name: str, ranks: list[int]) -> Finding | None:
+        """Find a send and a recv that wait for each other because their tags differ."""
         tracks = self._census.tracks[name]
         for rank in ranks:
             for peer, sent in tracks[rank].sent.items():
@@ -352,6 +380,7 @@ class Hang:
 
 
 def _waiting_outside(knot: set[int], waiting: dict[int, list[Wait]]) -> set[int]:
+    """Return the ranks in ``knot`` that wait for some rank outside it."""
     awaited = {wait.ranks for rank in knot for wait in waiting[rank]}
     outside = {ranks for ranks in awaited if not ranks <= knot}
     return {rank for rank in knot if any(wait.ranks in outside for wait in waiting[rank])}

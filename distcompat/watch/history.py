@@ -1,4 +1,4 @@
-"""What is kept of this rank's calls, track by track."""
+"""Keeps the history of this rank's calls, track by track."""
 
 import collections
 import itertools
@@ -14,22 +14,22 @@ _MOST_STEPS, _MOST_TRACKS, _MOST_CHANNELS, _MOST_TIMED, _MOST_DESCRIBED = 64, 12
 _MOVES_NO_GRADIENT = ("barrier", "monitored_barrier", "creation", "DDP's")
 
 Record = tuple[Kind, int, float, int]
-"""A call's kind, the backend's count as it began, the time, and the thread."""
+"""One recorded call: its kind, the backend's call count when it began, the time and the thread."""
 
 
 @dataclass(eq=False)
 class Log:
-    """The calls of one track."""
+    """This rank's calls on one track, which is one backend of one process group."""
 
     name: str
     label: str
     members: list[int]
-    """The global ranks, by group rank."""
+    """The group's global ranks, indexed by group rank."""
     backend: str = ""
     counter: Callable[[], int] = int
-    """The backend's own count of calls, or always 0."""
+    """Returns the backend's own count of calls, or always 0 if it has none."""
     skew: int = 0
-    """How much of that count is not for collectives."""
+    """How much of the backend's count is not for recorded collectives, such as for sends."""
     is_counted: bool = False
     is_queued: bool = False
     is_traced: bool = False
@@ -37,7 +37,7 @@ class Log:
     has_ddp: bool = False
     ddp: str = ""
     forwards: int = 0
-    """DDP's, where the backend has no count. They stand in for its calls from C++."""
+    """DDP's forward passes, which stand in for its C++ calls if the backend has no count."""
     collectives: Series = field(default_factory=Series)
     channels: dict[tuple[Role, int], Series] = field(default_factory=dict)
     timetable: Timetable = field(default_factory=Timetable)
@@ -46,30 +46,31 @@ class Log:
         self._runs = as_runs(self.members)
 
     def use_counter(self, counter: Callable[[], int]) -> None:
-        """From now on, with the group's creation as the first call."""
+        """Use the backend's count from now on, with the group's creation as the first call."""
         self.skew, self.counter, self.is_counted = counter() - 1, counter, True
 
     def release(self) -> None:
-        """Let go of the backend, which its counter keeps alive."""
+        """Freeze the count and drop the counter, which keeps the backend alive."""
         last = self.counter()
         self.counter, self.is_destroyed = lambda: last, True
 
     def add_message(self, kind: Kind) -> int:
-        """Return its number. A message's ``at`` stands for its tag and for those before it.
+        """Record a send or a recv, and return how many its channel now has.
 
-        Where that is equal on both sides, the send and the recv of this number belong together.
+        A message's ``at`` encodes its tag and the tags before it. If that is equal on both sides,
+        the send and the recv with this number belong together.
         """
         series = self.channels.get((kind.role, kind.peer))
         if series is None:
-            series = self.channels[kind.role, kind.peer] = Series(
-                kept=1024
-            )  # It may have many peers.
+            # Keep few messages for each peer, because a rank may have many peers.
+            series = self.channels[kind.role, kind.peer] = Series(kept=1024)
         tag = zlib.crc32(b"%d" % kind.tag) % (1 << 30)
         earlier = series.ats[-1] >> 30 if series.ats else 0
         series.add(kind, (earlier + tag) % (1 << 30) << 30 | tag)
         return series.count
 
     def track(self, is_replayed: bool) -> Track:
+        """Summarize this log for a snapshot."""
         channels: dict[Role, dict[int, Channel]] = {Role.SEND: {}, Role.RECV: {}}
         for (role, peer), series in self.channels.items():
             latest = series.kinds[-1]
@@ -95,21 +96,25 @@ class Log:
 
 
 class History:
+    """The logs of this rank's most recently used tracks, and the order of its latest calls."""
+
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self.logs: dict[str, Log] = {}
-        """By name, the most recently used last."""
+        """The logs by name, with the most recently used last."""
         self.has_forgotten = False
         self.serial = 0
-        """How many records there have been."""
+        """The number of records added so far."""
         self.thread = 0
-        """The one that made the latest call."""
+        """The thread that made the latest call."""
         self.callers: set[int] = set()
         self.families: set[str] = set()
-        """The first words of the signatures of its calls that other ranks took part in."""
+        """The names, such as "all_reduce", of the calls that moved tensors to or from other ranks.
+        """
         self._steps: collections.deque[tuple[Kind, int]] = collections.deque(maxlen=_MOST_STEPS)
 
     def add(self, records: list[Record]) -> None:
+        """Add each record to the log of its track."""
         if not records:
             return
         for kind, at, time, _ in records:
@@ -130,6 +135,7 @@ class History:
         self._note_use(dict.fromkeys(kinds))
 
     def _note_use(self, kinds: Iterable[Kind]) -> None:
+        """Mark these calls' logs as recently used, note their families, and drop old logs."""
         for kind in kinds:
             self.logs[kind.log.name] = self.logs.pop(kind.log.name, kind.log)
             text = kind.call.text
@@ -141,7 +147,7 @@ class History:
             del self.logs[name]
 
     def backend_calls(self) -> int:
-        """Return a number that moves whenever DDP's C++ makes a call."""
+        """Return a number that changes whenever DDP makes a call from C++."""
         return sum(log.counter() for log in self.logs.values() if log.ddp)
 
     def has_async_calls(self) -> bool:
@@ -154,6 +160,7 @@ class History:
                 series.note_answer()
 
     def tell(self, is_replayed: bool) -> tuple[dict[str, Track], Details]:
+        """Return the tracks and the details for this rank's snapshot."""
         kinds: dict[Kind, int] = {}
 
         def index_of(kind: Kind) -> int:
@@ -181,4 +188,5 @@ class History:
         return tracks, replace(details, calls=calls, origins=origins)
 
     def _ends(self, role: Role, peer: int) -> tuple[int, int]:
+        """Return a message's source and target ranks, or (0, 0) for a collective."""
         return {Role.SEND: (self._rank, peer), Role.RECV: (peer, self._rank)}.get(role, (0, 0))

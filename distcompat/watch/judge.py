@@ -1,4 +1,7 @@
-"""From the ranks' snapshots to findings. Pure, so that a job of any size is a table in a test."""
+"""Turns the ranks' snapshots into findings.
+
+The judge is a pure function, so a test can describe a job of any size as a table.
+"""
 
 from collections.abc import Collection
 
@@ -14,7 +17,7 @@ def judge(census: Census, reported: Collection[str] = ()) -> list[Finding]:
     found = list(differences(census, reported))
     if any(one.ended or census.has_waited(rank, SOON) for rank, one in census.snapshots.items()):
         hang = Hang(census)
-        # Calls that differ explain all else but a rank that is away.
+        # Calls that differ explain any hang, except that a rank may also be late.
         if any(finding.id is FindingId.CALLS_DIFFER for finding in found):
             cause = hang.late(calls_differ=True)
         else:

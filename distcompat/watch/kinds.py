@@ -1,4 +1,7 @@
-"""What the calls of one kind, from one line, have in common. It is worked out once for them all."""
+"""Describes a kind of call: all calls with like arguments from one line.
+
+The description is worked out once for the kind, so that recording each call is cheap.
+"""
 
 import dis
 import functools
@@ -12,7 +15,7 @@ from distcompat.environment.secrets import clean
 from distcompat.watch.snapshot import Call, Origin
 
 Path = tuple[tuple[CodeType, int], ...]
-"""The frames outside torch, each with its offset, the innermost first."""
+"""The frames outside torch, each as its code and bytecode offset, with the innermost first."""
 
 _ENDS_A_STATEMENT = ("POP_TOP", "STORE_", "RESUME", "RETURN", "RAISE", "RERAISE")
 _LEAVES = ("RETURN", "RAISE", "RERAISE")
@@ -20,32 +23,36 @@ _MOST_NAMES, _LONGEST_NAME = 8, 32
 
 
 class Role(Enum):
+    """How other ranks must match a call."""
+
     COLLECTIVE = 0
     SEND = 1
     RECV = 2
     DDP = 3
-    """No call, but a sign that DDP's C++ is about to make some."""
+    """A forward pass of DDP. It is not a call, but shows that DDP will make some from C++."""
     NONE = 4
-    """Nothing that another rank has to match."""
+    """A call that no other rank has to match."""
 
 
 @dataclass(eq=False)
 class Kind:
+    """What all calls with like arguments from one line have in common."""
+
     log: Any
-    """The `history.Log` of its track."""
+    """The `history.Log` of the call's track."""
     call: Call
     role: Role = Role.COLLECTIVE
     peer: int = 0
     tag: int = 0
     last_words: bytes = b""
     moves_count: bool = False
-    """It moves the backend's count on some members only, as a send does on gloo."""
+    """Whether the call advances the backend's count on some ranks only, as a send does on gloo."""
     path: Path = ()
-    """It also keeps alive the code objects whose ids are in the kind's key."""
+    """The callers. This also keeps alive the code objects whose ids are in the kind's cache key."""
     module: str = ""
-    """The one that FSDP2 gathers."""
+    """The module whose parameters FSDP2 gathers in this call."""
     by_module: "dict[str, Kind] | None" = field(default=None, repr=False)
-    """Set for FSDP2's gathers, which all come from one line."""
+    """For FSDP2's all-gathers, which all come from one line: a separate kind for each module."""
 
     @functools.cached_property
     def origin(self) -> Origin:
@@ -53,7 +60,7 @@ class Kind:
 
     @functools.cached_property
     def identity(self) -> bytes:
-        """What goes into a digest. Ranks whose digests are equal need no closer look."""
+        """The bytes that go into a track's digest. Ranks with equal digests need no closer look."""
         if self.role is not Role.COLLECTIVE:
             return self.call.signature.encode()
         text = f"{self.call.signature}|{self.module}|{self.origin.context}"
@@ -62,7 +69,7 @@ class Kind:
 
 @functools.lru_cache(maxsize=1024)
 def _read_path(path: Path) -> tuple[str, str, str]:
-    """Return an `Origin`'s fields but the first."""
+    """Return the ``names``, ``context`` and ``path`` of an `Origin`."""
     statements = [_statement(code, offset) for code, offset in path]
     context = "; ".join(
         f"{code.co_name} {names}"
@@ -76,7 +83,10 @@ def _read_path(path: Path) -> tuple[str, str, str]:
 
 
 def _function(code: CodeType) -> int:
-    """Return a number for a function. Two classes' methods of one name are one call's branches."""
+    """Return a number that identifies a function by its name, or a lambda by its line.
+
+    Methods of one name in two classes get the same number, because they are branches of one call.
+    """
     name = (code.co_filename, code.co_firstlineno) if code.co_name == "<lambda>" else code.co_name
     return zlib.crc32(ascii(name).encode())
 
@@ -100,5 +110,5 @@ def _statement(code: CodeType, offset: int) -> tuple[str, int]:
 
 
 def _is_a_name(loaded: object) -> bool:
-    """A constant counts if it looks like one, as in ``metrics["loss"]``."""
+    """Whether a loaded value is a name, or a string that looks like one: ``metrics["loss"]``."""
     return isinstance(loaded, str) and loaded.isidentifier() and len(loaded) <= _LONGEST_NAME

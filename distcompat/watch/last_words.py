@@ -1,8 +1,9 @@
-"""Leaving a rank's last call in the log when gloo aborts the process.
+"""Leaves a rank's last call in the log when gloo aborts the process.
 
 A message that is longer than its buffer makes gloo abort on a thread of its own, where no Python
-can run. Only faulthandler can still write, and all that it writes is each thread's functions. So
-the watch's thread runs in a function whose name is a buffer, and each call copies its text there.
+can run. Only faulthandler can still write, and it writes only the names of each thread's functions.
+So the watch's thread runs in a function whose name is a writable buffer, and each call copies its
+description there.
 """
 
 import contextlib
@@ -25,10 +26,11 @@ if _characters.raw != _name.encode():
     _characters = ctypes.create_string_buffer(_LENGTH)
 
 buffer = memoryview(_characters).cast("B")
-"""Assign what `spell` returns to the whole of it."""
+"""The function's name. Overwrite the whole of it with what `spell` returns."""
 
 
 def spell(text: str) -> bytes:
+    """Encode ``text`` as ASCII of exactly the buffer's length."""
     return text.encode("ascii", "replace")[:_LENGTH].ljust(_LENGTH)
 
 
@@ -37,11 +39,11 @@ def _call(function: Callable[[], None]) -> None:
 
 
 run_under_name = FunctionType(_call.__code__.replace(co_name=_name), globals())
-"""Call a function, in a frame that faulthandler shows under the buffer's text."""
+"""Calls a function, inside a frame that faulthandler prints with the buffer's text as its name."""
 
 
 def dump_on_abort() -> bool:
-    """Turn faulthandler on, unless something handles those signals, as a JVM does."""
+    """Enable faulthandler and return True, unless fatal signals have a handler, as in a JVM."""
     with contextlib.suppress(OSError, ValueError, RuntimeError):
         status = Path("/proc/self/status").read_text(errors="replace")
         (caught,) = re.findall(r"SigCgt:\s*(\w+)", status)

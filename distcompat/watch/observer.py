@@ -1,4 +1,4 @@
-"""Keeping this rank's history up to date, and telling what the rank is doing now."""
+"""Keeps this rank's history up to date, and finds out what the rank is doing now."""
 
 import re
 import sys
@@ -17,7 +17,10 @@ from distcompat.watch.snapshot import Place, Snapshot, Step
 from distcompat.watch.stacks import Standing, Threads
 
 _LONGEST_TICK = 1.0
-"""A job that was suspended, or a thread that got no turn, has not been waiting meanwhile."""
+"""The most seconds that one look adds to a wait.
+
+A longer gap means that the job was suspended or that our thread did not run, and is not waiting.
+"""
 _UNDER_WAY = 1.0
 """Seconds after which a call that has not returned counts as made."""
 _LONGEST_ERROR = 300
@@ -25,10 +28,10 @@ _SYMPTOM = re.compile(r"(?i)connection (closed|reset)|read error|broken pipe|tim
 
 
 class Observer:
-    """Several threads use it, but none of the job's calls does."""
+    """Observes one rank. Several threads use it, but none of the job's collectives does."""
 
     def __init__(self, recorder: Recorder, rank: int, thread: int | None = None) -> None:
-        """``thread``: the rank's own, if the process has several ranks."""
+        """``thread`` is the rank's own thread, if the process has several ranks."""
         self._thread = thread
         self._main = thread or threading.main_thread().ident or 0
         self._recorder = recorder
@@ -44,19 +47,20 @@ class Observer:
         self._error = ""
         self.replicas = Replicas(recorder)
         self.has_other_groups = False
-        """Whether it has made a group by hand, whose calls are not recorded."""
+        """Whether the rank has built a process group by hand, whose calls are not recorded."""
         self.omits_tracks = False
-        """Whether it takes part in calls that other ranks record, and does not record them."""
+        """Whether the rank takes part in calls that other ranks record and it does not."""
         self.replays = False
         """Whether this process has captured a graph."""
 
     @property
     def progress(self) -> object:
-        """Changes whenever this rank makes a call, or measures its parameters."""
+        """A value that changes whenever this rank makes a call or measures its parameters."""
         return self._progress, self.replicas.serial
 
     @property
     def may_be_waiting(self) -> bool:
+        """Whether the rank's thread has stopped at a place where it could be waiting for a call."""
         place = self._standing.place
         if place in (Place.CALL, Place.WAIT, Place.BACKWARD):
             return True
@@ -72,6 +76,10 @@ class Observer:
         return "has destroyed or aborted the group" if is_gone else ""
 
     def look(self) -> None:
+        """Take in the new calls.
+
+        If there are none, update where and how long the rank has waited.
+        """
         with self._lock:
             now, earlier, progress = time.monotonic(), self._standing, self._progress
             elapsed, self._looked = min(now - self._looked, _LONGEST_TICK), now
@@ -94,6 +102,7 @@ class Observer:
                     self.end("has raised", sys.last_value)
 
     def _take_records(self) -> None:
+        """Move the recorder's calls into the history, including any that is slow to return."""
         recorder, now = self._recorder, time.monotonic()
         made = [recorder.made.popleft() for _ in range(len(recorder.made))]
         if self._early:
@@ -112,6 +121,7 @@ class Observer:
                 self._note_error(None)
 
     def end(self, how: str, error: BaseException | None) -> None:
+        """Note that the rank has ended, and with which error. Only the first call has an effect."""
         with self._lock:
             if not self.ended:
                 self._take_records()
@@ -119,7 +129,9 @@ class Observer:
                 self.ended = how
 
     def _note_error(self, error: BaseException | None) -> None:
-        if isinstance(error, SystemExit):  # As torch.multiprocessing.spawn ends a rank.
+        """Describe the rank's exception, and note whether it is a timeout or a lost connection."""
+        # torch.multiprocessing.spawn ends a failed rank with SystemExit.
+        if isinstance(error, SystemExit):
             error = error.__context__ or (error if error.code else None)
         self._error, self.has_failed = "", False
         if error is not None:
@@ -146,6 +158,7 @@ class Observer:
             self.replicas.note_answer()
 
     def snapshot(self) -> Snapshot:
+        """Return this rank's state, for the other ranks."""
         with self._lock:
             self._take_records()
             threads, history = Threads(self._main), self._history

@@ -1,4 +1,7 @@
-"""Finding calls that match, but that stand for different things on different ranks."""
+"""Finds calls whose arguments match, but that carry different values on different ranks.
+
+Either the ranks made the same calls in different orders, or FSDP2 gathered different modules.
+"""
 
 from collections.abc import Iterator, Mapping
 
@@ -20,7 +23,10 @@ History = Mapping[int, Made]
 
 
 def different_sites(census: Census, name: str, histories: Mapping[int, History]) -> Finding | None:
-    """``histories``: of a few members, no two of which have the same digest."""
+    """Find matching calls that the ranks made in different orders or for different modules.
+
+    ``histories`` holds those of a few ranks, no two of which have the same digest.
+    """
     (_, first), *others = histories.items()
     for _, other in others:
         for index in sorted(first.keys() & other.keys()):
@@ -35,7 +41,10 @@ def different_sites(census: Census, name: str, histories: Mapping[int, History])
 
 
 def _reordered(one: History, other: History, label: str) -> Iterator[range]:
-    """Yield each run of like calls that two ranks made from the same statements in two orders."""
+    """Yield each run of like calls that two ranks made from the same statements in two orders.
+
+    ``label`` names the field of `Origin` that identifies a statement.
+    """
     for start in sorted(one.keys() & other.keys()):
         if getattr(one[start].origin, label) == getattr(other[start].origin, label):
             continue
@@ -55,7 +64,8 @@ def _reordered(one: History, other: History, label: str) -> Iterator[range]:
 def _goes_on(history: History, start: int, index: int) -> bool:
     """Whether a call is like the run's first, and follows it with no branch or other call between.
 
-    Ranks that take turns at the two branches of an ``if`` also make the same calls in two orders.
+    Ranks that take turns at the two branches of an ``if`` also make the same calls in two orders,
+    and that is correct.
     """
     first, made = history[start], history[index]
     is_alike = made.call.signature == first.call.signature and made.at - first.at <= index - start
@@ -64,7 +74,10 @@ def _goes_on(history: History, start: int, index: int) -> bool:
 
 
 def _is_straight(one: Origin, other: Origin) -> bool:
-    """Whether two calls part within a basic block, or at a statement that calls two functions."""
+    """Whether no branch lies between two calls.
+
+    That is so if their stacks diverge within one basic block, or into two different functions.
+    """
     for ours, theirs in zip(one.path.split(), other.path.split(), strict=False):
         if ours != theirs:
             (*our_code, our_block, _), (*their_code, their_block, _) = (
@@ -75,6 +88,7 @@ def _is_straight(one: Origin, other: Origin) -> bool:
 
 
 def _finding(census: Census, name: str, run: range, label: str, advice: str) -> Finding | None:
+    """Build the finding for a run of calls, or return None until enough ranks have made them."""
     if not census.have_all_made(name, run[-1]):
         return None
     histories = ((rank, census.history(rank, name)) for rank in census.tracks[name])

@@ -1,7 +1,7 @@
-"""Finding a rank that keeps the others waiting, from the times at which the ranks made calls.
+"""Finds a rank that keeps the others waiting, from the times at which the ranks made calls.
 
-A wait's end is not seen. But if one rank came to a call late, and another made no further call
-until then, the second is taken to have waited.
+The watch does not see when a wait ends. But if one rank came to a call late, and another made no
+further call until then, the second is taken to have waited.
 """
 
 import math
@@ -14,10 +14,10 @@ from distcompat.watch.snapshot import BLOCK, Call, Sums
 
 _MOST_TRACKS, _MOST_SHARES = 2, 3
 _ADDS = 0.2
-"""To the job's time, at the least."""
+"""A rank is slow only if it adds at least this share to the job's time."""
 _MOSTLY = 0.8
 _NOTICEABLE = 0.008
-"""Seconds. A busy host's scheduler can make one rank that late, call after call."""
+"""Seconds of lateness that count. A busy host's scheduler can cause less, call after call."""
 _ENOUGH_CALLS, _ENOUGH_LONG_CALLS, _LONG = 40, 10, 30.0
 _ADVICE = (
     "Look at what it does before that line, and at its host: its data, its share of the work, its "
@@ -36,13 +36,13 @@ class _Delay(NamedTuple):
 
     seconds: float
     span: float
-    """From its first late call to the last call that both have made."""
+    """Seconds from the rank's first late call to the last call that both have made."""
     call: Call
-    """At which it has lost most."""
+    """The call at which the most time was lost."""
     late: int
-    """How often it was late there."""
+    """How often the rank was late for that call."""
     made: int
-    """How often it made that call."""
+    """How often the rank made that call."""
 
 
 def pace(census: Census) -> tuple[list[Share], Finding | None]:
@@ -68,12 +68,12 @@ def pace(census: Census) -> tuple[list[Share], Finding | None]:
 
 
 def _passes_messages(census: Census, rank: int) -> bool:
-    """The stages of a pipeline come to a call at different times by design."""
+    """Whether the rank sends or receives, as pipeline stages do, which are late by design."""
     return any(track.sent or track.received for track in census.snapshots[rank].tracks.values())
 
 
 def _lateness(census: Census, name: str) -> dict[int, float]:
-    """Return by rank how late it is on average, which takes no rank's details."""
+    """Return each rank's average lateness in seconds, without unpacking any rank's details."""
     clocks = {rank: census.snapshots[rank].clock for rank in census.tracks[name]}
     sums = {r: track.sums for r, track in census.tracks[name].items() if clocks[r].is_known}
     if len(sums) < 2:
@@ -98,6 +98,7 @@ def _total(sums: Sums, first: int, last: int) -> int:
 
 
 def _arrivals(census: Census, name: str, rank: int) -> dict[int, _Arrival]:
+    """Return a rank's latest calls on a track by number, with their times on rank 0's clock."""
     details, offset = census.details(rank), census.snapshots[rank].clock.offset
     own, known = details.arrivals.get(name), range(len(details.calls))
     if own is None:
@@ -112,6 +113,7 @@ def _arrivals(census: Census, name: str, rank: int) -> dict[int, _Arrival]:
 
 
 def _delay(census: Census, name: str, rank: int, other: int) -> _Delay | None:
+    """Measure how long ``rank`` has kept ``other`` waiting. Return None if it has not."""
     ours, theirs = _arrivals(census, name, rank), _arrivals(census, name, other)
     error = census.snapshots[rank].clock.error + census.snapshots[other].clock.error
     lost: dict[str, float] = {}
@@ -139,6 +141,7 @@ def _delay(census: Census, name: str, rank: int, other: int) -> _Delay | None:
 
 
 def _is_slow(delay: _Delay) -> bool:
+    """Whether the lateness is both regular and large enough to report."""
     enough = _ENOUGH_LONG_CALLS if delay.span >= _LONG else _ENOUGH_CALLS
     is_regular = delay.late >= max(enough, _MOSTLY * delay.made)
     return is_regular and delay.seconds > _ADDS * (delay.span - delay.seconds)

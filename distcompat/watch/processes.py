@@ -1,4 +1,4 @@
-"""Telling from /proc whether a rank on this host is dead, stopped or running. Linux only."""
+"""Reads from /proc whether a rank on this host is dead, stopped or running. Linux only."""
 
 import contextlib
 import os
@@ -27,6 +27,7 @@ def _stat(pid: int) -> list[str]:
 
 
 def own_process() -> Process:
+    """Identify this process, so that other ranks on its host can look it up in /proc."""
     host, pid = socket.gethostname(), os.getpid()
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

@@ -1,7 +1,8 @@
-"""Measuring, now and then, the parameters that torch means to be equal on several ranks.
+"""Measures, now and then, the parameters that should be equal on several ranks.
 
-That is done as an optimizer's step begins, when every wrapper of the previous step has finished.
-The figures are summed on the device, and read at a later step, once they have arrived.
+A measure is taken as an optimizer's step begins, when every wrapper of the previous step has
+finished. Its sums are computed on the device, and are read at a later step, once they have reached
+the host.
 """
 
 import collections
@@ -25,7 +26,7 @@ from distcompat.watch.recorder import Recorder
 from distcompat.watch.snapshot import FIGURES, Measure
 
 _EARLY, _EVERY = (0, 1, 3, 7, 15, 31, 47), 64
-"""After how many steps the parameters are measured."""
+"""The early steps at which the parameters are measured, and the interval after those."""
 _MOST_MEASURES, _MOST_PARAMETERS, _ANSWERS = 32, 4096, 3
 _NOT_FINITE = 1e300
 _BYPASSED = (
@@ -40,17 +41,20 @@ _CHANGED = (
 
 @dataclass
 class _Stepper:
+    """What we know of one optimizer."""
+
     optimizer: "weakref.ref[Any]"
     is_nested: bool
-    """Another optimizer steps it, which may give each rank a different part."""
+    """Whether another optimizer steps this one, and so may give each rank different parameters."""
     steps: int = 0
     number: int | None = None
-    """Among this rank's optimizers that have replicas."""
+    """The optimizer's position among those that have replicated parameters."""
     models: list[Wrapped] = field(default_factory=list)
     forwards: int = 0
     clock: int = -1
-    """It counts DDP's forward passes, and the steps that follow none. So it stays the same on a
-    rank that skips a step.
+    """Counts DDP's forward passes, and the steps that follow none.
+
+    Unlike ``steps``, this stays equal across ranks when one of them skips a step.
     """
 
     def parameters(self) -> list[Tensor]:
@@ -58,7 +62,7 @@ class _Stepper:
         return [parameter for group in groups for parameter in group["params"]]
 
     def tick(self) -> bool:
-        """Return whether it is time to measure."""
+        """Advance the clock for one step, and return whether it is time to measure."""
         earlier, forwards = self.clock, sum(model.forwards for model in self.models)
         self.clock += max(forwards - self.forwards, 1)
         self.forwards = forwards
@@ -68,9 +72,11 @@ class _Stepper:
 
 @dataclass
 class _Reading:
+    """One measure, with the parameters that it covers."""
+
     key: str
     measure: Measure
-    """It has no figures until they have arrived."""
+    """Has no figures until ``copy`` has reached the host."""
     parameters: list["weakref.ref[Tensor]"]
     copy: transfers.HostCopy | None
     digest: str = ""
@@ -78,6 +84,8 @@ class _Reading:
 
 
 class Replicas:
+    """Takes and keeps the measures of this rank's replicated parameters."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._steppers: dict[int, _Stepper] = {}
@@ -86,13 +94,14 @@ class Replicas:
         self._pending: list[_Reading] = []
         self._lock = threading.Lock()
         self.steps = 0
-        """The most that any optimizer has made."""
+        """The most steps that any optimizer has taken."""
         self.site = ""
         self.serial = 0
         """Grows with each new measure."""
         self.checked: list[str] = []
 
     def before_step(self, optimizer: Any) -> None:
+        """Count an optimizer's step, and measure its parameters if that is due."""
         stepper = self._steppers.get(id(optimizer)) or self._meet(optimizer)
         if stepper.is_nested:
             return
@@ -102,13 +111,15 @@ class Replicas:
             for model in stepper.models:
                 model.note_step()
         if stepper.tick():
-            self.serial += stepper.steps < 3 * _EVERY  # Even with no replicas, its steps are news.
+            # Early steps count as progress even with no replicas, so that rounds are held for them.
+            self.serial += stepper.steps < 3 * _EVERY
             self._find_models(stepper)
             self._measure_optimizer(stepper, check="")
         stepper.steps += 1
         self.steps = max(self.steps, stepper.steps)
 
     def _meet(self, optimizer: Any) -> _Stepper:
+        """Start tracking an optimizer, until it is garbage collected."""
         address, steppers = id(optimizer), self._steppers  # An optimizer need not have a hash.
         held = weakref.ref(optimizer, lambda _: steppers.pop(address, None))
         stepper = steppers[address] = _Stepper(held, replication.is_in_two_steps())
@@ -122,7 +133,7 @@ class Replicas:
             model.is_stepped = True
 
     def measure_now(self, check: str) -> None:
-        """Measure all of them, and wait for the figures. ``check`` names the moment."""
+        """Measure all replicated parameters and wait for the result. ``check`` names the moment."""
         keys = []
         for stepper in list(self._steppers.values()):
             if not stepper.is_nested:
@@ -143,7 +154,7 @@ class Replicas:
         )
 
     def _moment(self, stepper: _Stepper, replica: Replica) -> object:
-        """Return what is equal on two ranks only if both have come equally far."""
+        """Return a value that is equal on two ranks only if both have trained equally far."""
         tracks, device = self._recorder.tracks, replica.local.device
         found = [tracks.log_for(id(group), device) for group in replica.groups] if tracks else []
         counts = [log.counter() - log.skew for log in found if log and log.is_counted]
@@ -156,6 +167,10 @@ class Replicas:
         steps: int,
         moment: Callable[[Replica], object],
     ) -> list[str]:
+        """Start a measure for each set of ranks and device in ``found``, and return their keys.
+
+        A key has two parts: which parameters are measured, and at which ``moment``.
+        """
         by_place: dict[object, list[Replica]] = {}
         for replica in found:
             by_place.setdefault((replica.ranks, replica.local.device), []).append(replica)
@@ -178,7 +193,7 @@ class Replicas:
         return keys
 
     def collect(self, waits: bool = False) -> None:
-        """Take the figures that have arrived. Only the job's own threads may ask a device."""
+        """Finish the measures that have reached the host. Only the job's threads may call this."""
         for reading in list(self._pending):
             values = reading.copy.result(waits) if reading.copy else None
             if values is None:
@@ -193,7 +208,7 @@ class Replicas:
                 self.serial += 1
 
     def tell(self) -> tuple[dict[str, str], dict[str, Measure]]:
-        """Return the digests and the measures, by key."""
+        """Return the digests and the measures for this rank's snapshot, by key."""
         with self._lock:
             readings = [one for one in self._readings if one.answers < _ANSWERS]
             readings = list(self._readings)[-max(len(readings), 2, len(self.checked)) :]
@@ -206,7 +221,7 @@ class Replicas:
                 reading.answers += 1
 
     def name(self, key: str, index: int) -> str:
-        """Return a parameter's name, or "" if this rank has no such one."""
+        """Return the name of a measure's parameter ``index``, or "" if it is unknown here."""
         with self._lock:
             found = [one.parameters for one in self._readings if one.key == key]
         parameter = found[0][index]() if found and index < len(found[0]) else None

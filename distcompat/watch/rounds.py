@@ -1,8 +1,9 @@
-"""The exchange of snapshots, in rounds that any rank can open.
+"""Exchanges the ranks' snapshots through the store, in rounds that any rank can open.
 
 Each rank reads the notice once a period, and answers an open round with its snapshot. The rank that
-opened it gathers the answers, judges them, and publishes what it has found. No call waits in the
-store, and no rank has a lasting role, so the exchange survives the loss of any rank but the host.
+opened the round gathers the answers, judges them, and publishes its findings. No call waits in the
+store, and no rank has a lasting role. So the exchange survives the loss of any rank except the one
+that hosts the store.
 """
 
 import math
@@ -23,7 +24,7 @@ from distcompat.watch.schedule import tick_for
 from distcompat.watch.snapshot import Clock, Silence, Snapshot
 
 _CALLS_A_SECOND = 185
-"""Besides rank 0's postings of its time."""
+"""The limit on all ranks' calls to the store, apart from rank 0's postings of its time."""
 _GRACE = 3.0
 """Seconds by which an answer may be overdue."""
 _LONGEST_GOODBYE = 15.0
@@ -41,7 +42,7 @@ def period_for(size: int, age: float = 0.0) -> float:
 
 @dataclass
 class Check:
-    """A call of ``check()``, which waits until all of a track's members have made it."""
+    """A call of ``check()``, which waits until every rank of the group has made it."""
 
     track: str
     members: list[int]
@@ -52,7 +53,7 @@ class Check:
 
 
 class Member(Protocol):
-    """What the exchange needs of its rank."""
+    """What `Rounds` needs from the rank's watch."""
 
     rank: int
     size: int
@@ -71,17 +72,19 @@ class Member(Protocol):
 
 
 class Rounds:
+    """One rank's part in the exchange. `run` is the body of the thread that talks to the store."""
+
     _board: Board
 
     def __init__(self, member: Member, address: Address) -> None:
         self._member, self._rank, self._size = member, member.rank, member.size
-        # Not the address itself. A FileStore removes its file only with its last reference.
+        # Do not keep the address. A FileStore removes its file only when its last reference goes.
         self._is_on_rank_0, self._only_grows = address.is_on_rank_0, address.only_grows
         self._is_host = address.is_on_rank_0 and self._rank == 0
         self._process = processes.own_process()
         self._began = time.monotonic()
         self.others: dict[int, Snapshot] = {}
-        """The last that is known of rank 0, and of this rank's neighbours."""
+        """The last snapshots seen from rank 0 and from this rank's neighbours."""
         self._notice, self._noticed = Notice(), time.monotonic()
         self._answered = self._greeted = ""
         self._known_findings: set[tuple[str, str]] = set()
@@ -92,16 +95,17 @@ class Rounds:
 
     @property
     def period(self) -> float:
-        """The seconds between two turns. It is about the same on every rank."""
+        """The seconds between two reads of the notice. It is about the same on every rank."""
         return period_for(self._size, time.monotonic() - self._began)
 
     def leave(self, says_goodbye: bool = True) -> None:
-        """Have `run` return. Any thread may call this, and `ask`."""
+        """Make `run` return. Any thread may call this."""
         self._says_goodbye &= says_goodbye
         self._is_leaving = True
         self._wake.set()
 
     def ask(self, check: Check) -> None:
+        """Make `run` settle a ``check()``. Any thread may call this."""
         self._check = check
         self._wake.set()
 
@@ -114,7 +118,7 @@ class Rounds:
         return self._rank == 0 or (bool(theirs) and theirs == self._process.machine)
 
     def _pause(self, seconds: float) -> None:
-        """Return early if the rank has something to ask."""
+        """Sleep, while posting rank 0's time if needed. Return early to leave or for a check."""
         end = time.monotonic() + seconds
         while (left := end - time.monotonic()) > 0 and not (self._is_leaving or self._check):
             to_beat = -time.monotonic() % BEAT if self._beats else math.inf
@@ -146,7 +150,10 @@ class Rounds:
             self._say_goodbye()
 
     def _is_host_dead(self) -> bool:
-        """A process that dies keeps its sockets open for a moment, and answers nothing."""
+        """Whether /proc shows that the store's host has died.
+
+        A dying process keeps its sockets open for a moment, so a call to its store would hang.
+        """
         host = self.others.get(0) if self._is_on_rank_0 else None
         return host is not None and self._is_dead(host)
 
@@ -182,12 +189,13 @@ class Rounds:
         return is_open
 
     def _reads_clock(self) -> bool:
+        """Whether to read rank 0's posted time in this turn."""
         if self._shares_rank_0s_clock or self._only_grows or self._check or not self._member.token:
             return False
         return self._estimate.readings < 16 or not self._turns % 16
 
     def _meet_others(self) -> None:
-        """Read the posts that may be needed once the store or their rank no longer answers."""
+        """Save the posts of rank 0 and the neighbours, in case they or the store stop answering."""
         near = {0, (self._rank - 1) % self._size, (self._rank + 1) % self._size} - {self._rank}
         for rank, post in self._board.posts(near)[1].items():
             snapshot = board.snapshot_in(post)
@@ -201,10 +209,15 @@ class Rounds:
         return not other.ended and not self._is_dead(other)
 
     def _needs_beats(self, other: Snapshot) -> bool:
+        """Whether this is rank 0 and must post its time, because ``other`` has another clock."""
         is_elsewhere = other.process.machine != self._process.machine or not other.process.machine
         return self._rank == 0 and is_elsewhere and not self._only_grows
 
     def _see(self, notice: Notice) -> Notice:
+        """Take in a notice's findings and verdicts.
+
+        Raise `StoreGoneError` if the store is closing.
+        """
         earlier, self._notice = self._notice, notice
         if notice != earlier:
             self._noticed = time.monotonic()
@@ -226,11 +239,11 @@ class Rounds:
             self._member.learn(published.finding, is_own)
 
     def _is_open(self, notice: Notice) -> bool:
-        """A round whose leader has died or frozen is open no longer."""
+        """Whether a round is open. One that has lasted too long has lost its leader, and is not."""
         return notice.is_open and time.monotonic() - self._noticed < self.period + _GRACE + 2
 
     def _open(self, closing: str = "") -> Notice | None:
-        """Return None if another rank has opened a round first."""
+        """Open a round and return its notice, or None if another rank has opened one first."""
         notice = replace(self._notice, round=uuid.uuid4().hex[:16], is_open=True, closing=closing)
         if not self._board.replace_notice(notice):
             return None
@@ -238,7 +251,10 @@ class Rounds:
         return self._see(notice)
 
     def _lead(self, seconds: float, closing: str = "") -> bool:
-        """Hold a round. Return False if another rank has opened one first."""
+        """Open a round, gather snapshots for up to ``seconds``, and publish the findings.
+
+        Return False if another rank has opened a round first.
+        """
         notice = self._open(closing)
         if notice is None:
             return False
@@ -248,7 +264,8 @@ class Rounds:
             is_answer = not closing and board.answers(post, notice.round)
             return board.snapshot_in(post) if is_answer else None
 
-        own = self._member.snapshot(is_answer=True)  # No other is older than the round either.
+        # Taken now, so that no snapshot is older than the round.
+        own = self._member.snapshot(is_answer=True)
         others = (rank for rank in range(self._size) if rank != self._rank)
         gathering, was_leaving = Gathering(others, self._member.token, accepts), self._is_leaving
         while gathering.awaited and gathering.elapsed < seconds:
@@ -272,7 +289,8 @@ class Rounds:
 
     def _census(self, gathering: Gathering, own: Snapshot) -> Census:
         census = gathering.census(self._size, self._rank, own)
-        # As it starts the store, rank 0 waits for all the others, and has no watch until then.
+        # While it starts the store, rank 0 waits for all the others and has no watch yet. So do not
+        # blame it if another rank is missing too.
         is_starting = self._is_on_rank_0 and not own.token
         if is_starting and len(census.silent) > 1 and not census.silent.get(0, Silence()).last:
             census.silent = {rank: one for rank, one in census.silent.items() if rank}
@@ -281,6 +299,7 @@ class Rounds:
         return census
 
     def _close(self, notice: Notice, census: Census | None, check: Check | None = None) -> None:
+        """Judge the census if there is one, publish the results, and end the round."""
         found = self._member.judge(census) if census else []
         closed = replace(notice, is_open=False, shares=self._member.results.shares)
         published = [Published(notice.round, finding) for finding in found]
@@ -303,7 +322,7 @@ class Rounds:
         return verdict if verdict and verdict.number >= check.number else None
 
     def _settle(self, check: Check) -> None:
-        """Wait for the verdict, which the lowest member gives once every member has come."""
+        """Wait for the verdict on a ``check()``. The lowest rank gives it once all have come."""
 
         def accepts(post: bytes) -> Snapshot | None:
             snapshot = board.snapshot_in(post)
@@ -336,6 +355,7 @@ class Rounds:
             check.is_over.set()
 
     def _give_verdict(self, check: Check, gathering: Gathering) -> None:
+        """Judge the snapshots of a ``check()``. The store's host then waits for them to be read."""
         if notice := self._open():
             census = self._census(gathering, self._member.snapshot(is_answer=True))
             began = time.monotonic()
@@ -350,12 +370,12 @@ class Rounds:
                 time.sleep(min(waited / 2, self.period / 8))
 
     def _say_goodbye(self) -> None:
-        """Have the last calls compared, and this rank's end noticed by any that waits for it."""
+        """Take part in a last round, so that the last calls are compared and our exit is seen."""
         is_patient = self._is_host and not self._member.snapshot().error
         seconds = min(self.period + _GRACE, _LONGEST_GOODBYE if is_patient else _GRACE)
         deadline, self._beats = time.monotonic() + seconds, False
         if self._is_host:
-            self._post(DONE)  # The others read it as they are dismissed.
+            self._post(DONE)  # The others read this when they see that the store is closing.
         while (seconds := deadline - time.monotonic()) > 0:
             notice = self._see(self._board.notice())
             if self._is_host or not self._is_open(notice):

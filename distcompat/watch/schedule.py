@@ -1,4 +1,4 @@
-"""When a rank should open a round."""
+"""Decides when a rank should open a round."""
 
 import time
 
@@ -11,29 +11,31 @@ _ALLOWANCE, _SHARE = 0.05, 0.002
 
 
 def tick_for(age: float) -> float:
-    """Return the seconds between two looks at a rank, in a job of this age.
+    """Return the seconds between two looks at a rank, in a job that is ``age`` seconds old.
 
-    Each costs some 0.2 ms with cold caches, which only a young job's faults are worth that often.
+    Each look costs CPU time, so looks are frequent only in a young job, where most faults show.
     """
     return min(max(age / 50, 0.1), 0.4)
 
 
 class Schedule:
+    """Asks for a round when the rank fails, waits for long, or has made progress."""
+
     def __init__(self, observer: Observer, stall: float) -> None:
         self._observer = observer
         self._marks = (SOON, stall)
         self._began = self._answered = time.monotonic()
         self._told: tuple[object, float, bool] = (None, 0.0, False)
-        """This rank's progress, wait and failure as of its last answer."""
+        """This rank's progress, seconds waited and failure, as of its last answer."""
         self.only_grows = False
-        """Each round makes the store's file longer, so they must grow rare."""
+        """Whether each round makes the store's file longer, so that rounds must become rare."""
 
     def note_answer(self) -> None:
         self._answered = time.monotonic()
         self._told = self._observer.progress, self._observer.waited, self._observer.has_failed
 
     def wants_round(self) -> bool:
-        """Call this on the thread that answers."""
+        """Whether to open a round now. Call this on the thread that answers rounds."""
         idle = time.monotonic() - self._answered
         observer, (progress, waited, has_failed) = self._observer, self._told
         is_new = observer.progress != progress
@@ -49,7 +51,10 @@ class Schedule:
         return is_new and idle >= self._routine_gap()
 
     def _routine_gap(self) -> float:
-        """Most faults are there from the first step, so a young job is compared soonest."""
+        """Return the seconds between routine rounds.
+
+        Most faults are there from the first step, so a young job is compared most often.
+        """
         age = time.monotonic() - self._began
         if self.only_grows:
             return age / 4

@@ -1,4 +1,4 @@
-"""Bounded logs of calls, with running figures by which two ranks' logs compare at a glance."""
+"""Keeps bounded logs of calls, with running digests and totals that are cheap to compare."""
 
 import collections
 import zlib
@@ -21,13 +21,13 @@ class Series:
     """Calls that other ranks must match one for one: a track's collectives, or a channel's."""
 
     def __init__(self, kept: int = 16_384) -> None:
-        """Up to twice the ``kept`` calls are held."""
+        """Hold at least the latest ``kept`` calls, and at most twice as many."""
         self._kept = kept
         self.count = 0
         self.kinds: list[Kind] = []
         self.ats: list[int] = []
         self._digests = [0]
-        """Before each call that is kept, and after the last."""
+        """The running digest before each call that is kept, and after the last."""
         self._answered = collections.deque([0], maxlen=3)
 
     def add(self, kind: Kind, at: int) -> None:
@@ -43,10 +43,11 @@ class Series:
 
     @property
     def _recent(self) -> int:
-        """How many calls go back three rounds. The ranks answer each at different times."""
+        """The number of calls in the last three rounds. Ranks answer a round at different times."""
         return min(self.count - self._answered[0], len(self.kinds))
 
     def digests(self) -> Digests:
+        """Return the current digest, and earlier ones at even intervals over the recent calls."""
         stride = 1 << (self._recent // _MOST_DIGESTS).bit_length()
         marks = self._digests[-1 - self.count % stride :: -stride][:_MOST_DIGESTS]
         text = "".join(f"{mark:08x}" for mark in reversed(marks))
@@ -58,7 +59,7 @@ class Series:
 
 
 class Timetable:
-    """When this rank came to each of a track's collectives, and to each forward pass of DDP."""
+    """The times at which this rank reached a track's collectives and DDP's forward passes."""
 
     def __init__(self) -> None:
         self._count = self._total = 0

@@ -1,4 +1,4 @@
-"""Telling the user's own code from torch's and from other libraries', and naming a line of it."""
+"""Tells the user's code from torch's and other libraries', and names the line of a call."""
 
 import os
 import sys
@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from distcompat.watch.frames import Frame
 
 TORCH, LIBRARY, USER = range(1, 4)
-"""Whose a frame is. The standard library and distcompat count as torch."""
+"""The possible owners of a frame. The standard library and distcompat count as torch."""
 
 _TORCHS = {"distcompat", "torch", "torch_xla", "typing_extensions"}
 _INSTALLED = ("site-packages", "dist-packages")
 _MOST_FILES = 10_000
 
 owners: dict[str, int] = {}
-"""By file name."""
+"""A cache of `owner_of`, by file name."""
 
 
 def package_of(frame: Frame) -> str:
@@ -31,6 +31,7 @@ def _is_installed(file: str) -> bool:
 
 
 def owner_of(frame: Frame) -> int:
+    """Return whether a frame's code belongs to `TORCH`, an installed `LIBRARY` or the `USER`."""
     file = frame.f_code.co_filename
     if file not in owners:
         if len(owners) >= _MOST_FILES:
@@ -51,7 +52,7 @@ def frames_from(frame: Frame | None) -> Iterator[Frame]:
 
 
 def line_of(frame: Frame, line: int | None = None) -> str:
-    """Return such as ``train.py:88 in step``. An installed file keeps its package's name."""
+    """Name a line, as in ``train.py:88 in step``. An installed file keeps its package's name."""
     *folders, name = frame.f_code.co_filename.split(os.sep)
     if roots := [index for index, folder in enumerate(folders) if folder in _INSTALLED]:
         name = "/".join([*folders[roots[-1] + 1 :], name])
@@ -68,6 +69,7 @@ def callers(frame: Frame | None) -> list[Frame]:
 
 
 def site_of(frame: Frame | None) -> str:
+    """Name the user's line that led to ``frame``, and the library's line that it went through."""
     lines = [line_of(one) for one in callers(frame)]
     return f"{lines[1]} (through {lines[0]})" if len(lines) > 1 else "".join(lines)
 

@@ -1,4 +1,4 @@
-"""What one rank tells the others about itself. Plain data."""
+"""Defines the snapshot that a rank posts about itself. Everything here is plain data."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -8,25 +8,27 @@ from distcompat.plan.cells import Name
 ANY_PEER = -1
 """The peer of a recv from any source."""
 DDP, FROM_ANY = "ddp", "recv from any"
-"""Signatures."""
+"""The signatures of DDP's all-reduce from C++, and of a recv from any source."""
 BLOCK = 32
+"""The number of calls between two of the running totals in `Sums`."""
 FIGURES = 3
+"""The numbers measured for each parameter: the sums of its two halves, and its norm."""
 
 
 class Place(Name):
-    """Where a rank's thread is standing still."""
+    """Where a rank's thread has stopped."""
 
     NOWHERE = ""
-    """It is running, asleep, or waiting for something that is no collective."""
+    """The thread is running, asleep, or waiting for something other than a collective."""
     CALL = "call"
-    """Inside its latest call."""
+    """The thread is inside its latest call."""
     WAIT = "wait"
-    """In the ``wait`` of some async call."""
+    """The thread is in the ``wait()`` of some async call."""
     BACKWARD = "backward"
     DEVICE = "device"
-    """In something like ``.item()``, which waits for the accelerator."""
+    """The thread is in something like ``.item()``, which waits for the accelerator."""
     OTHER = "other"
-    """In some other C function. With a full queue, any kernel launch waits for the accelerator."""
+    """The thread is in another C function. A kernel launch waits if the device's queue is full."""
 
 
 @dataclass(frozen=True)
@@ -34,30 +36,30 @@ class Call:
     """A kind of call, made from one line."""
 
     signature: str = ""
-    """What must be equal on all members. Empty if the call's arguments could not be read."""
+    """What must be equal on all ranks. Empty if the call's arguments could not be read."""
     text: str = ""
     site: str = ""
-    """Such as ``train.py:88 in step``."""
+    """The caller's line, such as ``train.py:88 in step``."""
     is_sync: bool = False
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What in the script a call stands for."""
+    """Where in the script a call comes from. This tells apart calls with like arguments."""
 
     module: str = ""
-    """The one that FSDP2 gathers."""
+    """The module whose parameters FSDP2 gathers."""
     names: str = ""
-    """Those that its statement mentions."""
+    """The names that the calling statement mentions."""
     context: str = ""
-    """The same with the function's name, and for the calling statement too."""
+    """The function's name and the statement's names, for the two innermost frames outside torch."""
     path: str = ""
-    """For each frame from the outermost: its function, basic block and offset."""
+    """The function, basic block and bytecode offset of each frame, from the outermost."""
 
 
 @dataclass(frozen=True)
 class Digests:
-    """Of a series of calls: how many there are, and digests of what they were."""
+    """The number of calls in a series, and digests of what they were."""
 
     count: int = 0
     last: int = 0
@@ -77,11 +79,11 @@ class Digests:
 
 @dataclass(frozen=True)
 class Sums:
-    """The running total of a track's `Arrivals`' times, after each of the last few blocks."""
+    """The running total of a track's arrival times, after each of the last few blocks of calls."""
 
     last: int = 0
     totals: str = ""
-    """In 16 hex digits each."""
+    """The totals, in 16 hex digits each."""
 
     @property
     def first(self) -> int:
@@ -114,12 +116,12 @@ class Track:
 
     label: str
     members: list[list[int]]
-    """The global ranks, as the arguments of ranges."""
+    """The group's global ranks, as the start, stop and step of each of some ranges."""
     digests: Digests = Digests()
-    """Of its collectives."""
+    """The digests of the track's collectives."""
     latest: Call = Call()
     at: int = 0
-    """The backend's own count of calls as the latest began. It also counts those from C++."""
+    """The backend's own count of calls when the latest began. It includes calls from C++."""
     since: int = 0
     """How far that count has moved since."""
     ddp: str = ""
@@ -127,11 +129,11 @@ class Track:
     is_counted: bool = False
     """Whether the backend has a count. If not, DDP's forward passes stand in for it."""
     is_queued: bool = False
-    """Its calls go to a stream, so the host runs ahead of them."""
+    """Whether the calls go to a stream, so that the host runs ahead of them."""
     is_replayed: bool = False
-    """A captured graph may make calls that nothing counts."""
+    """Whether a captured graph may be making calls that nothing counts."""
     is_traced: bool = False
-    """Its calls go into a graph, which may take any time to compile."""
+    """Whether the calls go into a graph, which may take any time to compile."""
     is_destroyed: bool = False
     sent: dict[int, Channel] = field(default_factory=dict)
     received: dict[int, Channel] = field(default_factory=dict)
@@ -153,7 +155,7 @@ class Track:
 
     @property
     def is_in_ddp(self) -> bool:
-        """Whether DDP's C++ has made a call since the latest that was seen."""
+        """Whether DDP has made a call from C++ since the latest call that was recorded."""
         return bool(self.ddp) and self.since > self.is_counted
 
     @property
@@ -161,7 +163,7 @@ class Track:
         return Call(DDP, "DDP's all_reduce of gradients", self.ddp, is_sync=True)
 
     def ranks(self, size: int) -> Iterator[int]:
-        """Yield the members, of a job of ``size`` ranks."""
+        """Yield the group's global ranks, leaving out any beyond the world ``size``."""
         for run in self.members:
             if len(run) == 3 and run[0] >= 0 and run[2] > 0:
                 yield from range(run[0], min(run[1], size), run[2])
@@ -173,7 +175,7 @@ class Step:
 
     track: str = ""
     index: int = 0
-    """Among the track's collectives, or among the messages from ``source`` to ``target``."""
+    """The call's number among the collectives, or the messages from ``source`` to ``target``."""
     call: Call = Call()
     source: int = 0
     target: int = 0
@@ -186,29 +188,29 @@ class Window:
 
     first: int
     calls: list[int]
-    """As indices into ``Details.calls``."""
+    """The calls, as indices into ``Details.calls``."""
     ats: list[int]
 
 
 @dataclass(frozen=True)
 class Arrivals(Window):
-    """The latest of a track's collectives and of DDP's forward passes."""
+    """The latest collectives and DDP forward passes of a track, with their times."""
 
     times: list[int]
-    """In microseconds, by this rank's clock."""
+    """The times in microseconds, by this rank's clock."""
 
 
 @dataclass(frozen=True)
 class Measure:
-    """Of some replicated parameters, at one moment."""
+    """The sums and norms of some replicated parameters, at one moment."""
 
     replicas: int
-    """How many ranks should have the same."""
+    """The number of ranks that should have the same values."""
     steps: int
     figures: list[float]
     """`FIGURES` for each parameter."""
     causes: dict[int, str]
-    """Why one may have drifted, by its index. The cause at -1 is for all."""
+    """Why a parameter may have drifted, by its index. The cause at -1 applies to all."""
 
     def rows(self) -> list[tuple[float, ...]]:
         """Return each parameter's figures."""
@@ -217,15 +219,17 @@ class Measure:
 
 @dataclass(frozen=True)
 class Clock:
+    """How a rank's clock relates to rank 0's."""
+
     is_known: bool = False
     offset: float = 0.0
-    """Seconds by which it is ahead of rank 0's."""
+    """Seconds by which the clock is ahead of rank 0's."""
     error: float = 0.0
 
 
 @dataclass(frozen=True)
 class Details:
-    """What is read only once something is wrong."""
+    """The bulky part of a snapshot, which the judge unpacks only if something looks wrong."""
 
     calls: list[Call] = field(default_factory=list)
     origins: list[Origin] = field(default_factory=list)
@@ -240,6 +244,8 @@ class Details:
 
 @dataclass(frozen=True)
 class Process:
+    """Identifies a rank's process."""
+
     host: str = ""
     machine: str = ""
     """Equal for two ranks that can see each other in /proc."""
@@ -249,63 +255,65 @@ class Process:
 
 @dataclass(frozen=True)
 class Creation:
-    """A ``new_group`` that has this rank among its members."""
+    """A call of ``new_group`` whose list includes this rank."""
 
     track: str
     call: Call
     shares_keys: bool = False
-    """Two groups of this name are sure to mix up their members, as on gloo."""
+    """Whether two groups of this name are sure to connect the wrong ranks, as on gloo."""
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """One rank's state at one moment."""
+
     process: Process = Process()
     token: str = ""
     """Equal on the ranks of one ``init_process_group``. Empty until that has returned."""
     tracks: dict[str, Track] = field(default_factory=dict)
     latest: Step = Step()
     site: str = ""
-    """Where its thread is now."""
+    """The line that the rank's thread is at now."""
     place: Place = Place.NOWHERE
     waited: float = 0.0
     """Seconds at that place."""
     ended: str = ""
-    """Such as "has exited"."""
+    """How the rank has ended, such as "has exited". Empty while it runs."""
     error: str = ""
-    """The exception that it is handling, or has ended with."""
+    """The exception that the rank is handling, or has ended with."""
     has_failed: bool = False
-    """That exception is a timeout or a lost connection, and so only a symptom."""
+    """Whether that exception is a timeout or a lost connection, and so only a symptom."""
     has_other_threads: bool = False
-    """Another thread could make a call."""
+    """Whether another thread could make a call."""
     has_more_tracks: bool = False
-    """Those that were used longest ago are left out."""
+    """Whether ``tracks`` leaves some out, such as those that were used longest ago."""
     created: dict[str, Creation] = field(default_factory=dict)
-    """By torch's name for the group."""
+    """The latest calls of ``new_group``, by torch's name for the group."""
     neighbours: dict[int, str] = field(default_factory=dict)
     """What /proc says of a few other ranks on its host."""
     clock: Clock = Clock()
     steps: int = 0
-    """The most that one of its optimizers has made."""
+    """The most steps that any of the rank's optimizers has taken."""
     step_site: str = ""
     families: list[str] = field(default_factory=list)
-    """The collectives by which it has moved tensors, such as "all_reduce"."""
+    """The collectives by which the rank has moved tensors, such as "all_reduce"."""
     has_unseen_calls: bool = False
-    """It may have moved tensors in some other way."""
+    """Whether the rank may have moved tensors in a way that is not recorded."""
     replicas: dict[str, str] = field(default_factory=dict)
     """The digest of each of ``Details.measures``."""
     checked_replicas: list[str] = field(default_factory=list)
-    """The keys of those that the latest ``check()`` has measured."""
+    """The keys of the measures that the latest ``check()`` took."""
     checks: dict[str, int] = field(default_factory=dict)
-    """By track, how often it has called ``check()``."""
+    """How often the rank has called ``check()``, by track."""
     details: str = ""
-    """`Details`, packed."""
+    """The `Details`, compressed by `wire.pack`."""
 
     @property
     def has_timed_out(self) -> bool:
         return self.has_failed and "time" in self.error.lower()
 
     def awaited_call(self) -> Step | None:
-        """Return the call that its thread appears to be waiting for, going by this rank alone."""
+        """Return the call that the rank appears to be waiting for, going by this snapshot alone."""
         if self.place is Place.BACKWARD or self.has_failed:
             for name, track in self.tracks.items():
                 if track.is_in_ddp:
@@ -336,7 +344,7 @@ def channel_name(track: str, source: int, target: int) -> str:
 
 
 def as_runs(ranks: Iterable[int]) -> list[list[int]]:
-    """Return sorted ranks as the arguments of ranges. A mesh's groups need only one."""
+    """Compress ranks into [start, stop, step] ranges. A device mesh's group needs only one."""
     runs: list[list[int]] = []
     for rank in sorted(ranks):
         run = runs[-1] if runs else None

@@ -1,4 +1,4 @@
-"""Looking at this process's other threads: where they are, and whether they stand still."""
+"""Inspects this process's other threads: where they are, and whether they have stopped."""
 
 import ctypes
 import dis
@@ -24,17 +24,22 @@ _DEEPEST = 40
 
 
 class Standing(NamedTuple):
+    """Where a thread was at one look."""
+
     place: Place = Place.NOWHERE
     spot: object = None
-    """Equal from one look to the next if the thread may not have moved. None if it may move."""
+    """The instruction, to compare with the next look's.
+
+    None for a wait that keeps running Python.
+    """
     thread: int = 0
 
 
 class Threads:
-    """One look at them all."""
+    """The stacks of all other threads, copied at one moment."""
 
     def __init__(self, main: int) -> None:
-        """``main``: the thread that runs the rank's script."""
+        """``main`` is the thread that runs the rank's script."""
         self._frames, self._errors = of_all_threads()
         self._frames.pop(threading.get_ident(), None)
         self._main = main
@@ -44,9 +49,9 @@ class Threads:
         return not sites.callers(self._frames.get(self._main))
 
     def standing(self, caller: int, inside: Collection[int]) -> Standing:
-        """Return where the thread that made the latest call waits, or else the main thread.
+        """Return where the thread ``caller`` waits, or else where the main thread does.
 
-        ``inside``: the threads that are inside a call.
+        ``caller`` made the latest call. ``inside`` holds the threads that are inside a call.
         """
         for thread in (caller, self._main):
             frame = self._frames.get(thread)
@@ -92,6 +97,7 @@ class Threads:
 
 
 def _standing(innermost: Frame) -> Standing:
+    """Work out what a thread is waiting for, from the names on its innermost lines."""
     frames = []
     for frame in sites.frames_from(innermost):
         frames.append(frame)
@@ -100,7 +106,8 @@ def _standing(innermost: Frame) -> Standing:
     is_in_c10d = any(map(user_code.is_in_c10d, frames))
     if _POLLS in frames[-1].f_code.co_names and "sleep" in _names(frames[-1]):
         return Standing(Place.WAIT)
-    if sites.is_standard(innermost):  # Such as a queue's get. Only ours is a wait for a call.
+    # A wait in the standard library, such as Queue.get, is for a call only if distcompat made it.
+    if sites.is_standard(innermost):
         outer = next((frame for frame in frames if not sites.is_standard(frame)), innermost)
         if sites.package_of(outer) != "distcompat" or outer.f_code.co_name == "check":
             return Standing()
@@ -139,11 +146,11 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_unanswered))  # It must outlive any
 
 
 def has_main_thread_run() -> bool:
-    """Whether the main thread has run any Python since this was last asked.
+    """Whether the main thread has run any Python since this was last called.
 
-    A loop that spends its time in ``.item()`` looks the same at every glance as a hang does. But
-    the interpreter runs a pending call only between two of the main thread's instructions. This one
-    empties a set, and runs no Python.
+    A loop that spends its time in ``.item()`` looks like a hang at every glance. To tell them apart
+    we schedule a pending call, which the interpreter runs only between two of the main thread's
+    instructions. That call empties a set, and runs no Python itself.
     """
     if _unanswered:
         return False

@@ -1,4 +1,4 @@
-"""Giving each of this rank's groups a name that is the same on all its members, and its logs."""
+"""Names each of this rank's groups in the same way on all ranks, and keeps the group's logs."""
 
 import hashlib
 import re
@@ -21,9 +21,10 @@ _MOST_CREATIONS = 16
 
 
 class GroupTracks:
-    """A group is named by its ranks, and by how many groups of those ranks came before it.
+    """Maps process groups to their logs.
 
-    torch's own name may differ between its members, or be a sibling's too.
+    A group is named by its ranks, and by how many groups of those ranks came before it. torch's own
+    name may differ between the group's ranks, or be shared with a sibling of the same split.
     """
 
     def __init__(self, recorder: Recorder, rank: int) -> None:
@@ -31,7 +32,10 @@ class GroupTracks:
         self._recorder = recorder
         self._named: Counter[str] = Counter()
         self._logs: weakref.WeakKeyDictionary[Group, dict[str, Log]] = weakref.WeakKeyDictionary()
-        """By device type. A barrier goes to the first."""
+        """Each group's logs, by device type.
+
+        A call with no device, such as a barrier, uses the first.
+        """
         self._traced: dict[tuple[int, ...], Log] = {}
         self._begun: Log | None = None
         self.created: dict[str, Creation] = {}
@@ -48,6 +52,7 @@ class GroupTracks:
             self.created = {**dict(latest), name: Creation(self._begun.name, call, shares_keys)}
 
     def _new_log(self, members: Sequence[int], label: str, call: Call) -> Log:
+        """Create the log of the next group of these ranks, with ``call`` as its first call."""
         ranks = _digest(members)
         self._named[ranks] += 1
         log = Log(f"{ranks}/{self._named[ranks]}", label, list(members))
@@ -55,7 +60,7 @@ class GroupTracks:
         return log
 
     def bind(self, group: Group) -> None:
-        """Begin to record a group's calls. Its members have all been through the same set-up."""
+        """Start recording a group's calls. All of its ranks have been through the same set-up."""
         if group in self._logs:
             return
         self._logs[group] = logs = {}
@@ -88,20 +93,23 @@ class GroupTracks:
             log.release()
 
     def release(self, group: Group | None) -> None:
-        """Let go of a group that is being destroyed, or of all."""
+        """Drop the logs of a group that is being destroyed, or of all groups if it is None."""
         for one, logs in list(self._logs.items()):
             if group is None or one is group:
                 self._release(list(logs.values()))
                 logs.clear()
 
     def _adopt_new_groups(self) -> None:
-        """Name those whose creation was not seen, in the order of their creation."""
+        """Bind the groups whose creation we did not see, in the order in which they were made."""
         self._begun = None
         for group in process_groups.live_groups():
             self.bind(group)
 
     def _traced_log(self, replicas: tuple[int, ...]) -> Log:
-        """XLA has no communicators: the same replicas' calls pair up, whatever their group."""
+        """Return the log for XLA's calls among these replicas.
+
+        XLA has no communicators, so calls among the same replicas pair up, whatever their group.
+        """
         if replicas not in self._traced:
             label = f"XLA ({name_ranks(replicas)})"
             log = Log(f"{_digest(replicas)}/xla", label, list(replicas), "xla")
@@ -111,6 +119,7 @@ class GroupTracks:
         return self._traced[replicas]
 
     def log_for(self, group: GroupKey, device: torch.device | None) -> Log | None:
+        """Return the log for a call on this group and device, or None if it is not watched."""
         if isinstance(group, tuple):
             return self._traced_log(group)
         found = process_groups.find(group)
@@ -122,14 +131,18 @@ class GroupTracks:
         first = next(iter(logs.values()))
         if device is None:
             return first
-        log = logs.get(device.type) or logs.get("cpu", first)  # A staged call goes there.
+        # A call on a device that has no backend is staged through the CPU's.
+        log = logs.get(device.type) or logs.get("cpu", first)
         if device.type != "cpu" and device.type in logs:
             log.is_queued = not traits_of(log.backend).wait_blocks_host
         return log
 
 
 def is_watchable(group: Group) -> bool:
-    """The members of a group made by hand may be of another job, with another store."""
+    """Whether torch made the group, and the watch supports all of its backends.
+
+    The ranks of a group made by hand may belong to another job, with another store.
+    """
     names = process_groups.backends(group).values()
     return process_groups.is_made_by_torch(group) and all(map(is_watchable_backend, names))
 

@@ -1,4 +1,4 @@
-"""Who is waiting for whom."""
+"""Works out which ranks each rank is waiting for."""
 
 import bisect
 import graphlib
@@ -18,12 +18,14 @@ class Wait(NamedTuple):
     track: str
     call: Call
     ranks: frozenset[int]
-    """Silent ranks count, unless they were last seen to have made it."""
+    """The ranks waited for. A silent rank counts, unless it was last seen to have made the call."""
     is_latest: bool
-    """It is the last call that the rank has made."""
+    """Whether this is the last call that the waiting rank has made."""
 
 
 class Waits:
+    """The graph of waits in one census. ``by_rank`` holds each rank's waits."""
+
     def __init__(self, census: Census) -> None:
         self._census = census
         self._queues: dict[str, list[tuple[tuple[int, int], int]]] = {}
@@ -43,6 +45,7 @@ class Waits:
         return found
 
     def _of(self, rank: int) -> list[Wait]:
+        """Return a rank's waits, with the one for its latest call first."""
         snapshot = self._census.snapshots[rank]
         waits: list[Wait] = []
         for name, track in snapshot.tracks.items():
@@ -58,6 +61,7 @@ class Waits:
         return waits
 
     def _for_collectives(self, rank: int, name: str, track: Track) -> Iterator[Wait]:
+        """Yield the rank's wait for the ranks that are behind it on this track, if it may wait."""
         snapshot = self._census.snapshots[rank]
         latest = snapshot.latest
         is_latest = latest.track == name and latest.source == latest.target
@@ -73,6 +77,7 @@ class Waits:
             yield Wait(name, call, self._behind_on(name, track.progress), is_latest)
 
     def _behind_on(self, name: str, progress: tuple[int, int]) -> frozenset[int]:
+        """Return the ranks that have made less progress than ``progress`` on a track."""
         if name not in self._queues:
             known = ((self._track_of(rank, name), rank) for rank in self._census.members(name))
             self._queues[name] = sorted((track.progress, rank) for track, rank in known if track)
@@ -83,7 +88,7 @@ class Waits:
         return self._behind[name, progress]
 
     def _track_of(self, rank: int, name: str) -> Track | None:
-        """Return what is known of a member's calls. None if nothing can be said."""
+        """Return a rank's track: an empty one if it has made no call there, or None if unknown."""
         census = self._census
         snapshot = census.snapshots.get(rank)
         if snapshot is None and rank not in census.silent:
@@ -94,6 +99,7 @@ class Waits:
         return Track("", [])
 
     def _for_peers(self, rank: int, name: str, track: Track) -> Iterator[Wait]:
+        """Yield a wait for each peer that has yet to match one of the rank's sends or recvs."""
         latest = self._census.snapshots[rank].latest
         pair = (latest.source, latest.target) if latest.track == name else None
         for peer, sent in track.sent.items():
@@ -113,7 +119,7 @@ class Waits:
 
 
 def crossed_calls(census: Census, ranks: Iterable[int]) -> dict[int, tuple[Step, Step]]:
-    """Return a cycle of calls that all members have queued, but in orders that exclude each other.
+    """Find a cycle of calls that all ranks have queued, but in orders that exclude each other.
 
     A stream runs nothing until the sync call before it has ended. For each rank in the cycle, the
     result has such a call, and the call that it holds up.

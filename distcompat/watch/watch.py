@@ -1,6 +1,6 @@
-"""The watch of one rank, from ``init_process_group`` until the rank leaves.
+"""Runs the watch of one rank, from ``init_process_group`` until the rank leaves.
 
-One thread looks at the rank, and another talks to the store, which may freeze.
+One thread observes the rank and prints. Another talks to the store, because a store may freeze.
 """
 
 import contextlib
@@ -45,6 +45,8 @@ _MISMATCHES = (FindingId.CALLS_DIFFER, FindingId.REPLICAS_DIFFER)
 
 
 class Watch:
+    """The watch of one rank, for one ``init_process_group``."""
+
     def __init__(
         self,
         recorder: Recorder,
@@ -54,7 +56,7 @@ class Watch:
         results: Results,
         thread: int | None = None,
     ) -> None:
-        """``thread``: the rank's own, if the process has several ranks."""
+        """``thread`` is the rank's own thread, if the process has several ranks."""
         self.rank, self.size, self.token, self.results = rank, size, "", results
         self.known_hangs: tuple[str, ...] = ()
         self.tracks = GroupTracks(recorder, rank)
@@ -85,7 +87,10 @@ class Watch:
         return self._rounds is not None
 
     def start(self, store: Any, address: Address | None = None) -> None:
-        """``address``: how to reach the store, if it is not one of the usual kinds."""
+        """Start recording, and start both threads.
+
+        ``address`` says how to reach the store, if it is not one of the usual kinds.
+        """
         self.recorder.start(self.tracks)
         self._spawn("watch", lambda: last_words.run_under_name(self._keep_looking))
         if self.size == 1:
@@ -103,7 +108,7 @@ class Watch:
         is_named, held = threading.Event(), [store]
         self._connecting_since = time.monotonic()
         self._spawn("exchange", lambda: self._exchange(rounds, held, address, is_named))
-        # The job's own connection serves that one call, and init is about to hold it.
+        # The thread makes its first call on the job's own connection, which init is about to block.
         is_named.wait(_FOR_A_NAME)
 
     def _spawn(self, name: str, work: Callable[[], None]) -> None:
@@ -116,7 +121,7 @@ class Watch:
         self._threads.append(daemon_threads.start(f"{stacks.THREAD_PREFIX}-{name}", guarded))
 
     def give_up(self, error: Exception) -> None:
-        """Say so once, and stop. The job goes on."""
+        """Stop the watch after an error of its own, and warn once. The job goes on."""
         if self.is_on:
             self._stop()
             self.results.limit = f"it has stopped on rank {self.rank} ({summarize(error)})"
@@ -132,7 +137,11 @@ class Watch:
     def _exchange(
         self, rounds: Rounds, held: list[Any], address: Address, is_named: threading.Event
     ) -> None:
-        """``held``: the job's store, which is let go of at once, as its server may end with it."""
+        """Connect to the store and take part in rounds. This is the body of the second thread.
+
+        ``held`` contains the job's store. It is removed after one call, so that this thread does
+        not keep the store's server alive.
+        """
         try:
             # Several jobs may share a store under prefixes, which a new connection does not have.
             drawn, key = uuid.uuid4().bytes.hex()[:16], f"distcompat/watch/{self.size}"
@@ -152,14 +161,16 @@ class Watch:
             self._connecting_since = 0.0
 
     def _lose_store(self, reason: str) -> None:
+        """Record why the store cannot be used, unless the rank has already ended normally."""
         if not self.observer.ended or self.observer.has_failed:
             self.results.limit = reason
             if self.rank == int(self._is_store_on_rank_0):
                 logger.info("distcompat: %s", alone.limit(reason))
 
-    # What the exchange asks of its rank.
+    # Called by `Rounds`.
 
     def snapshot(self, is_answer: bool = False) -> Snapshot:
+        """Return this rank's snapshot. ``is_answer`` says that it goes into a round."""
         if not self.is_on:  # What it has recorded is no longer whole.
             return Snapshot(self.observer.process, self.token, has_more_tracks=True)
         own, rounds = self.observer.snapshot(), self._rounds
@@ -177,6 +188,7 @@ class Watch:
         return self._schedule.wants_round()
 
     def judge(self, census: Census) -> list[Finding]:
+        """Return the findings of a census that have not been reported yet."""
         if not self.is_on or self._fatal_at or len(self._reported) >= _MOST_FINDINGS:
             return []
         census.stall, census.known_hangs = self._settings.stall, self.known_hangs
@@ -187,7 +199,10 @@ class Watch:
         return judge(census, self._reported) + ([slow] if slow and is_news else [])
 
     def keys_to_raise(self, census: Census, found: list[Finding]) -> list[str]:
-        """Calls that have differed are raised once, and replicas for as long as they differ."""
+        """Return the keys of the findings that ``check()`` must raise.
+
+        Calls that differed are raised once. Replicas are raised for as long as they differ.
+        """
         findings = self._unraised(found)
         if any(snapshot.checked_replicas for snapshot in census.snapshots.values()):
             findings = [one for one in findings if not _is_of_replicas(one)]
@@ -202,6 +217,7 @@ class Watch:
         ]
 
     def learn(self, finding: Finding, is_own: bool) -> None:
+        """Keep a finding, print it if this rank found it, and schedule an abort if that is on."""
         with self._lock:
             if finding.key not in self._reported and len(self._reported) < _MOST_FINDINGS:
                 self._reported = {**self._reported, finding.key: finding}
@@ -219,9 +235,10 @@ class Watch:
                 # written its report before the launcher ends it.
                 self._fatal_at = time.monotonic() + (self._rounds.period if self._rounds else 0) + 1
 
-    # The thread that looks.
+    # The thread that observes the rank.
 
     def _keep_looking(self) -> None:
+        """Look at the rank at every tick, until the watch stops."""
         began, judged = time.monotonic(), 0.0
         while not self._stopped.wait(tick_for(time.monotonic() - began)):
             if self.recorder.failure:
@@ -239,6 +256,7 @@ class Watch:
         return None
 
     def _announce_arrival(self) -> None:
+        """Say that this rank is back, if it was reported as late or silent."""
         with self._lock:
             for finding in list(self._awaited):
                 counts = finding.awaited.items()
@@ -249,11 +267,15 @@ class Watch:
 
     @property
     def _frozen_for(self) -> float:
+        """Seconds for which the current call or connection to the store has been waiting."""
         since = self._board.calling_since if self._board else self._connecting_since
         return time.monotonic() - since if since else 0.0
 
     def _judge_alone(self) -> bool:
-        """Return False if the store still serves."""
+        """Report what this rank can find without the store.
+
+        Return False, and do nothing, if the store still works or the job is about to be aborted.
+        """
         reason, rounds = self.results.limit, self._rounds
         if not reason and self._frozen_for > _FROZEN_AFTER:
             reason = "the store does not answer"
@@ -270,12 +292,12 @@ class Watch:
             self._found_alone.add(finding.key)
         return True
 
-    # The rank's own threads.
+    # Called on the job's own threads.
 
     def check(self, log: Log, patience: float) -> bool:
-        """Compare all that a track's members have done so far, and raise `MismatchError` on all.
+        """Compare what the group's ranks have done so far. Raise `MismatchError` if it differs.
 
-        Return False if not all of them have come within ``patience`` seconds.
+        Return False if not all of them have called this within ``patience`` seconds.
         """
         number = self._checks.get(log.name, 0) + 1
         check = Check(log.name, log.members, number, time.monotonic() + patience)
@@ -332,6 +354,7 @@ def _is_of_replicas(finding: Finding) -> bool:
 
 
 def _abort() -> None:
+    """Flush the output streams if possible, and end the process at once."""
     for stream in (sys.stdout, sys.stderr):
         # The job's own thread may be stuck while it holds the stream's lock.
         with contextlib.suppress(RuntimeError, AttributeError):

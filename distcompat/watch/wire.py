@@ -1,6 +1,6 @@
-"""Turning the watch's dataclasses into JSON and back.
+"""Converts the watch's dataclasses to JSON and back.
 
-Anyone who can reach the store can write to it. So what comes back is checked against the class's
+Anyone who can reach the store can write to it. So what is read back is checked against the class's
 annotations, its size is bounded, and its text is made safe to print.
 """
 
@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 MOST_BYTES = 1 << 22
-"""Of one value, packed or not. TCPStore drops a client that sends over 8 MiB."""
+"""The size limit of one value, packed or not. TCPStore drops a client that sends over 8 MiB."""
 
 
 class UnreadableError(ValueError):
@@ -32,6 +32,7 @@ def encode(value: Any) -> bytes:
 
 
 def decode(kind: type[T], data: bytes) -> T:
+    """Read a value of type ``kind``. Raise `UnreadableError` if the data does not fit it."""
     try:
         if len(data) > MOST_BYTES:
             raise ValueError("too long")
@@ -56,6 +57,7 @@ def unpack(kind: type[T], packed: str) -> T:
 
 @functools.cache
 def _reader(kind: Any) -> Callable[[Any], Any]:
+    """Return a function that checks parsed JSON against the type ``kind``, and converts it."""
     if dataclasses.is_dataclass(kind):
         parts = [_reader(hint) for hint in typing.get_type_hints(kind).values()]
         make: Any = kind
