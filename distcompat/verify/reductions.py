@@ -214,7 +214,8 @@ def _located(regions: list[Region], missed: Tensor, text: str, ranks: Sequence[i
         f"result on rank {ranks[owners[0]]} {text}."
     )
     suspects = tuple(ranks[owner] for owner in sorted(set(owners)))
-    return Outcome(True, text, suspects if len(suspects) < min(with_results, len(ranks)) else ())
+    some_are_right = len(suspects) < min(with_results, len(ranks))
+    return Outcome(True, text, suspects if some_are_right else ())
 
 
 def judge_agreement(digests: list[int], is_float: bool, ranks: Sequence[int]) -> Outcome | None:

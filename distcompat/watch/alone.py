@@ -50,7 +50,7 @@ def findings(
         return
     is_speaker = False
     if 0 in census.snapshots.keys() - {rank} or census.silent:
-        others = (member for member in census.members(step.track) if member)
+        others = (other for other in census.members(step.track) if other != 0)
         is_speaker = step.source != step.target or next(others, None) == rank
         for finding in judge(census):
             if finding.id in _ABOUT_THE_HOST:
@@ -60,7 +60,8 @@ def findings(
                 yield finding, is_speaker
                 if is_speaker:
                     return
-    if own.has_failed or own.waited >= census.stall + _AFTER_THE_SPEAKER * bool(census.silent):
+    patience = census.stall + _AFTER_THE_SPEAKER if census.silent else census.stall
+    if own.has_failed or own.waited >= patience:
         finding = _stalled(census, rank, reason)
         if finding.key not in reported:
             yield finding, True

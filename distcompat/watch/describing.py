@@ -54,7 +54,8 @@ def describe(outline: Outline, members: list[int], frame: Frame | None) -> Call:
         signature = [FROM_ANY]
     if pickles := next((name for name in functions if "_object" in name), None):
         words.insert(0, f"{pickles}'s")
-        signature += ["of objects"] * (signature != [FROM_ANY])
+        if signature != [FROM_ANY]:
+            signature.append("of objects")
     if family in (Collective.SEND, Collective.RECV) and signature != [FROM_ANY]:
         signature = [f"message of {outline.size}"]
     if outline.tensor_type is not None and outline.dtype is None:

@@ -110,17 +110,20 @@ class Hang:
             if not gone or (call.signature == FROM_ANY and gone != ranks):
                 continue
             states = {rank: self._ending(rank, name) for rank in sorted(gone)}
-            has_error = any(self._snapshots[rank].error for rank in gone)
+            if any(self._snapshots[rank].error for rank in gone):
+                advice = "Mend that error: the other ranks' errors only follow from it."
+            else:
+                advice = (
+                    "Every rank must make the same number of calls. Look for an early return, or "
+                    "for ranks with different numbers of batches."
+                )
             return census.finding(
                 FindingId.ENDED_RANK,
                 "",
                 list(gone),
                 f"group {self._label(name)} waits for {name_ranks(gone)}, which will never come.",
                 states | self._waiters(waiters, gone),
-                "Mend that error: the other ranks' errors only follow from it."
-                if has_error
-                else "Every rank must make the same number of calls. Look for an early return, or "
-                "for ranks with different numbers of batches.",
+                advice,
                 is_proved=any(self._is_held_by(rank, gone) for rank in waiters),
             )
         return None
@@ -340,7 +343,8 @@ class Hang:
         # A long kernel on one rank is not a hang. And nothing can be said if a rank has not
         # answered.
         is_in_the_call = self._snapshots[first].place is Place.CALL
-        if not involved <= (self._snapshots.keys() if is_in_the_call else {*stuck, *self._waiting}):
+        accounted_for = self._snapshots.keys() if is_in_the_call else {*stuck, *self._waiting}
+        if not involved <= accounted_for:
             return None
         if not self._all_waited(involved & self._waiting.keys(), SOON):
             return None  # Their calls may yet turn out to differ.

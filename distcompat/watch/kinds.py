@@ -79,7 +79,8 @@ def _read_path(path: Path) -> tuple[str, str, str]:
         f"{_function(code):x}.{code.co_firstlineno}-{block}.{offset}"
         for (code, offset), (_, block) in zip(path, statements, strict=True)
     ]
-    return statements[0][0] if path else "", context, " ".join(reversed(steps))
+    innermost_names = statements[0][0] if path else ""
+    return innermost_names, context, " ".join(reversed(steps))
 
 
 def _function(code: CodeType) -> int:

@@ -163,9 +163,8 @@ class Observer:
             self._take_records()
             threads, history = Threads(self._main), self._history
             thread = self._standing.thread
-            thread = (
-                thread or threads.standing(history.thread, self._recorder.threads_in_calls).thread
-            )
+            if not thread:
+                thread = threads.standing(history.thread, self._recorder.threads_in_calls).thread
             tracks, details = history.tell(self.replays)
             digests, measures = self.replicas.tell()
             details = replace(details, stack=threads.stack(thread), measures=measures)

@@ -98,11 +98,11 @@ def _finding(census: Census, name: str, run: range, label: str, advice: str) -> 
     }
     common = set.intersection(*(set(text.split()) for made in labels.values() for text in made))
 
-    def told(made: Made) -> str:
+    def describe(made: Made) -> str:
         words = [word for word in getattr(made.origin, label).split() if word not in common]
         return call_at(made.call) + (f" ({' '.join(words)})" if label != "module" else "")
 
-    states = {rank: "; then ".join(map(told, made[:3])) for rank, made in runs.items()}
+    states = {rank: "; then ".join(map(describe, made[:3])) for rank, made in runs.items()}
     what = (
         "gathered different modules" if label == "module" else "made the same calls in two orders"
     )

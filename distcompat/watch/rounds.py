@@ -52,7 +52,7 @@ class Check:
     is_over: threading.Event = field(default_factory=threading.Event)
 
 
-class Member(Protocol):
+class RankWatch(Protocol):
     """What `Rounds` needs from the rank's watch."""
 
     rank: int
@@ -76,8 +76,8 @@ class Rounds:
 
     _board: Board
 
-    def __init__(self, member: Member, address: Address) -> None:
-        self._member, self._rank, self._size = member, member.rank, member.size
+    def __init__(self, watch: RankWatch, address: Address) -> None:
+        self._watch, self._rank, self._size = watch, watch.rank, watch.size
         # Do not keep the address. A FileStore removes its file only when its last reference goes.
         self._is_on_rank_0, self._only_grows = address.is_on_rank_0, address.only_grows
         self._is_host = address.is_on_rank_0 and self._rank == 0
@@ -143,7 +143,7 @@ class Rounds:
             began = time.monotonic()
             if check := self._check:
                 self._settle(check)
-            elif not self._take_turn() and self._member.wants_round():
+            elif not self._take_turn() and self._watch.wants_round():
                 self._lead(self.period + _GRACE)
             self._pause(self.period - (time.monotonic() - began))
         if self._says_goodbye:
@@ -162,8 +162,8 @@ class Rounds:
 
     def _post(self, answers: str) -> None:
         is_answer = answers != self._answered and answers != HELLO
-        self._greeted = self._member.token
-        self._board.post(self._rank, answers, self._member.snapshot(is_answer))
+        self._greeted = self._watch.token
+        self._board.post(self._rank, answers, self._watch.snapshot(is_answer))
 
     def _take_turn(self) -> bool:
         """Read the notice, and answer it. Return whether a round is open."""
@@ -181,7 +181,7 @@ class Rounds:
             self._answered = notice.round
             if self._rank == 1:  # If rank 0 freezes, this rank says where it was last seen.
                 self._meet_others()
-        elif self._greeted != self._member.token:
+        elif self._greeted != self._watch.token:
             self._post(self._answered or HELLO)
         knows_rank_0 = self._rank == 0 or 0 in self.others
         if not (knows_rank_0 and self.others) and self._turns % 64 < 8:
@@ -190,7 +190,7 @@ class Rounds:
 
     def _reads_clock(self) -> bool:
         """Whether to read rank 0's posted time in this turn."""
-        if self._shares_rank_0s_clock or self._only_grows or self._check or not self._member.token:
+        if self._shares_rank_0s_clock or self._only_grows or self._check or not self._watch.token:
             return False
         return self._estimate.readings < 16 or not self._turns % 16
 
@@ -205,7 +205,7 @@ class Rounds:
 
     def _is_of_this_init(self, other: Snapshot) -> bool:
         if other.token:
-            return other.token == self._member.token
+            return other.token == self._watch.token
         return not other.ended and not self._is_dead(other)
 
     def _needs_beats(self, other: Snapshot) -> bool:
@@ -221,13 +221,13 @@ class Rounds:
         earlier, self._notice = self._notice, notice
         if notice != earlier:
             self._noticed = time.monotonic()
-            self._member.results.shares = notice.shares
+            self._watch.results.shares = notice.shares
         if notice.findings != earlier.findings:
             for published in self._board.findings():
                 self._learn(published, is_own=False)
         if self._check and (verdict := self._verdict_on(self._check)):
             self._check.verdict = verdict
-        if notice.closing and notice.closing == self._member.token and not self._is_host:
+        if notice.closing and notice.closing == self._watch.token and not self._is_host:
             self._meet_others()
             self._post(DONE)
             raise StoreGoneError("rank 0, which held the store, has ended")
@@ -236,7 +236,7 @@ class Rounds:
     def _learn(self, published: Published, is_own: bool) -> None:
         if (published.round, published.finding.key) not in self._known_findings:
             self._known_findings.add((published.round, published.finding.key))
-            self._member.learn(published.finding, is_own)
+            self._watch.learn(published.finding, is_own)
 
     def _is_open(self, notice: Notice) -> bool:
         """Whether a round is open. One that has lasted too long has lost its leader, and is not."""
@@ -265,9 +265,9 @@ class Rounds:
             return board.snapshot_in(post) if is_answer else None
 
         # Taken now, so that no snapshot is older than the round.
-        own = self._member.snapshot(is_answer=True)
+        own = self._watch.snapshot(is_answer=True)
         others = (rank for rank in range(self._size) if rank != self._rank)
-        gathering, was_leaving = Gathering(others, self._member.token, accepts), self._is_leaving
+        gathering, was_leaving = Gathering(others, self._watch.token, accepts), self._is_leaving
         while gathering.awaited and gathering.elapsed < seconds:
             if was_leaving:
                 time.sleep(min(self.period / 8, max(0.002, gathering.elapsed)))
@@ -294,22 +294,22 @@ class Rounds:
         is_starting = self._is_on_rank_0 and not own.token
         if is_starting and len(census.silent) > 1 and not census.silent.get(0, Silence()).last:
             census.silent = {rank: one for rank, one in census.silent.items() if rank}
-        self._member.results.hosts |= census.hosts
+        self._watch.results.hosts |= census.hosts
         self._beats |= any(map(self._needs_beats, census.snapshots.values()))
         return census
 
     def _close(self, notice: Notice, census: Census | None, check: Check | None = None) -> None:
         """Judge the census if there is one, publish the results, and end the round."""
-        found = self._member.judge(census) if census else []
-        closed = replace(notice, is_open=False, shares=self._member.results.shares)
+        found = self._watch.judge(census) if census else []
+        closed = replace(notice, is_open=False, shares=self._watch.results.shares)
         published = [Published(notice.round, finding) for finding in found]
         if published:
             self._board.publish([*self._board.findings(), *published])
             closed = replace(closed, findings=notice.round)
         if check and census:
-            name = f"{self._member.token}/{check.track}"
+            name = f"{self._watch.token}/{check.track}"
             kept = [one for one in notice.verdicts.items() if one[0] != name][-_MOST_VERDICTS:]
-            verdict = Verdict(check.number, self._member.keys_to_raise(census, found))
+            verdict = Verdict(check.number, self._watch.keys_to_raise(census, found))
             closed = replace(closed, verdicts={**dict(kept), name: verdict})
         is_closed = self._board.replace_notice(closed)
         for one in published:
@@ -318,7 +318,7 @@ class Rounds:
             self._see(closed)
 
     def _verdict_on(self, check: Check) -> Verdict | None:
-        verdict = self._notice.verdicts.get(f"{self._member.token}/{check.track}")
+        verdict = self._notice.verdicts.get(f"{self._watch.token}/{check.track}")
         return verdict if verdict and verdict.number >= check.number else None
 
     def _settle(self, check: Check) -> None:
@@ -326,12 +326,12 @@ class Rounds:
 
         def accepts(post: bytes) -> Snapshot | None:
             snapshot = board.snapshot_in(post)
-            is_ours = snapshot is not None and snapshot.token == self._member.token
+            is_ours = snapshot is not None and snapshot.token == self._watch.token
             has_come = snapshot and snapshot.checks.get(check.track, 0) >= check.number
             return snapshot if is_ours and has_come else None
 
         others = (rank for rank in check.members if rank != self._rank)
-        gathering = Gathering(others, self._member.token, accepts)
+        gathering = Gathering(others, self._watch.token, accepts)
         try:
             self._post(self._answered or HELLO)
             while time.monotonic() < check.deadline and not self._is_leaving:
@@ -357,7 +357,7 @@ class Rounds:
     def _give_verdict(self, check: Check, gathering: Gathering) -> None:
         """Judge the snapshots of a ``check()``. The store's host then waits for them to be read."""
         if notice := self._open():
-            census = self._census(gathering, self._member.snapshot(is_answer=True))
+            census = self._census(gathering, self._watch.snapshot(is_answer=True))
             began = time.monotonic()
             census.is_checking = True
             readers = self._board.count_readers(0) + len(census.snapshots) - 1
@@ -371,7 +371,7 @@ class Rounds:
 
     def _say_goodbye(self) -> None:
         """Take part in a last round, so that the last calls are compared and our exit is seen."""
-        is_patient = self._is_host and not self._member.snapshot().error
+        is_patient = self._is_host and not self._watch.snapshot().error
         seconds = min(self.period + _GRACE, _LONGEST_GOODBYE if is_patient else _GRACE)
         deadline, self._beats = time.monotonic() + seconds, False
         if self._is_host:
@@ -379,7 +379,8 @@ class Rounds:
         while (seconds := deadline - time.monotonic()) > 0:
             notice = self._see(self._board.notice())
             if self._is_host or not self._is_open(notice):
-                if self._lead(seconds, closing=self._member.token * self._is_host):
+                closing = self._watch.token if self._is_host else ""
+                if self._lead(seconds, closing=closing):
                     break
             elif notice.round != self._answered:
                 break  # Its leader is waiting for this rank, and takes the last post.

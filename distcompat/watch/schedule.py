@@ -25,25 +25,29 @@ class Schedule:
         self._observer = observer
         self._marks = (SOON, stall)
         self._began = self._answered = time.monotonic()
-        self._told: tuple[object, float, bool] = (None, 0.0, False)
+        self._at_last_answer: tuple[object, float, bool] = (None, 0.0, False)
         """This rank's progress, seconds waited and failure, as of its last answer."""
         self.only_grows = False
         """Whether each round makes the store's file longer, so that rounds must become rare."""
 
     def note_answer(self) -> None:
         self._answered = time.monotonic()
-        self._told = self._observer.progress, self._observer.waited, self._observer.has_failed
+        self._at_last_answer = (
+            self._observer.progress,
+            self._observer.waited,
+            self._observer.has_failed,
+        )
 
     def wants_round(self) -> bool:
         """Whether to open a round now. Call this on the thread that answers rounds."""
         idle = time.monotonic() - self._answered
-        observer, (progress, waited, has_failed) = self._observer, self._told
+        observer, (progress, waited, has_failed) = self._observer, self._at_last_answer
         is_new = observer.progress != progress
         if observer.has_failed and (is_new or not has_failed):
             return True
         if observer.may_be_waiting:
-            told = 0.0 if is_new else waited
-            if any(told < mark <= observer.waited for mark in self._marks):
+            already_reported = 0.0 if is_new else waited
+            if any(already_reported < mark <= observer.waited for mark in self._marks):
                 return True
             gap = max(_WHILE_WAITING, observer.waited if self.only_grows else 0)
             if observer.waited > min(self._marks) and idle > gap:

@@ -63,9 +63,12 @@ def callers(frame: Frame | None) -> list[Frame]:
     """Return the first frame outside torch, and the first of the user's if that is another."""
     outside = (one for one in frames_from(frame) if owner_of(one) != TORCH)
     first = next(outside, None)
-    if first is None or owner_of(first) == USER:
-        return [first] if first else []
-    return [first, *next(([one] for one in outside if owner_of(one) == USER), [])]
+    if first is None:
+        return []
+    if owner_of(first) == USER:
+        return [first]
+    users = next((one for one in outside if owner_of(one) == USER), None)
+    return [first] if users is None else [first, users]
 
 
 def site_of(frame: Frame | None) -> str:

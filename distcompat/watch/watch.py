@@ -100,10 +100,8 @@ class Watch:
         except StoreGoneError as error:
             self._lose_store(str(error))
             return
-        self._is_store_on_rank_0, self._schedule.only_grows = (
-            address.is_on_rank_0,
-            address.only_grows,
-        )
+        self._is_store_on_rank_0 = address.is_on_rank_0
+        self._schedule.only_grows = address.only_grows
         self._rounds = rounds = Rounds(self, address)
         is_named, held = threading.Event(), [store]
         self._connecting_since = time.monotonic()
@@ -164,7 +162,8 @@ class Watch:
         """Record why the store cannot be used, unless the rank has already ended normally."""
         if not self.observer.ended or self.observer.has_failed:
             self.results.limit = reason
-            if self.rank == int(self._is_store_on_rank_0):
+            logging_rank = 1 if self._is_store_on_rank_0 else 0
+            if self.rank == logging_rank:
                 logger.info("distcompat: %s", alone.limit(reason))
 
     # Called by `Rounds`.
@@ -195,8 +194,8 @@ class Watch:
         census.parameter_name = self.observer.replicas.name
         shares, slow = pace(census)
         self.results.shares = shares or self.results.shares
-        is_news = slow is not None and slow.key not in self._reported
-        return judge(census, self._reported) + ([slow] if slow and is_news else [])
+        new_slow = [slow] if slow is not None and slow.key not in self._reported else []
+        return judge(census, self._reported) + new_slow
 
     def keys_to_raise(self, census: Census, found: list[Finding]) -> list[str]:
         """Return the keys of the findings that ``check()`` must raise.
@@ -252,7 +251,8 @@ class Watch:
                 _abort()
             is_held = self.observer.waited >= min(SOON, self._settings.stall)
             if (is_held or self.observer.has_failed) and time.monotonic() > judged + 1:
-                judged = time.monotonic() * self._judge_alone()
+                now = time.monotonic()
+                judged = now if self._judge_alone() else 0.0
         return None
 
     def _announce_arrival(self) -> None:
