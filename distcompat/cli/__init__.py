@@ -9,7 +9,7 @@ from distcompat.errors import DistCompatError
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        # By hand: what follows `run` is the script's, and no parser may touch it.
+        # Handle `run` without argparse, which must not touch the script's own arguments.
         if arguments[:1] != ["run"] or arguments[1:] in (["-h"], ["--help"]):
             from distcompat.cli import commands
 

@@ -1,4 +1,4 @@
-"""The command line's grammar."""
+"""Defines the command line's subcommands and options."""
 
 import argparse
 import keyword
@@ -97,6 +97,7 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
 
 
 def _gate(add: Callable[..., object]) -> None:
+    """Add the options for using the doctor as a health check of one host."""
     add(
         "--local",
         action="store_true",
@@ -138,7 +139,7 @@ def _up_to(most: int) -> Callable[[str], int]:
 
 
 def _size(text: str) -> int:
-    """K, M and G are powers of 1,024 however they are spelled, as in nccl-tests."""
+    """Parse a size in bytes. K, KB and KiB all mean 1,024, as in nccl-tests; so too M and G."""
     found = _SIZE.fullmatch(text.strip())
     size = int(float(found[1]) * 1024 ** " KMG".index((found[2] or " ").upper())) if found else 0
     if size not in _SIZES:

@@ -1,4 +1,4 @@
-"""Printing for the commands."""
+"""Prints the commands' output and progress."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ _LOG_EVERY = 10.0
 
 
 def show(output: str) -> None:
+    """Print to stdout, replacing what it cannot encode. A closed pipe is not an error."""
     encoding = sys.stdout.encoding or "utf-8"
     with contextlib.suppress(BrokenPipeError):  # As under `| head`.
         print(output.encode(encoding, "replace").decode(encoding), flush=True)
@@ -26,10 +27,11 @@ class StatusLine:
         self._stage = self._shown = ""
 
     def tell(self, stage: str, doing: str) -> None:
+        """Show the current stage, and what is being done in it."""
         now = time.monotonic()
         line = f"[{now - self._started:3.0f} s] {stage}{f': {doing}' if doing else '...'}"
         if self._is_terminal:
-            # A line that wrapped could not be taken back.
+            # Cut the line to the terminal's width, because one that wrapped could not be erased.
             self._rewrite(line[: (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1])
         elif self._is_wanted_in_a_log and (stage != self._stage or now > self._logged + _LOG_EVERY):
             self._stage, self._logged = stage, now

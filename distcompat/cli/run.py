@@ -1,4 +1,4 @@
-"""``distcompat run``: a script or module, as ``python`` would run it, with distcompat on."""
+"""``distcompat run``: runs a script or module as ``python`` would, with distcompat on."""
 
 import builtins
 import functools
@@ -22,7 +22,10 @@ USAGE = "distcompat run (script.py | -m module) [arguments...]"
 
 
 def prepare(arguments: list[str]) -> "functools.partial[None]":
-    """What to call to run it. Whatever is wrong with the command itself is raised here."""
+    """Set up the environment, and return a function that runs the script or module.
+
+    Errors in the command itself are raised here, so that they are kept apart from the script's.
+    """
     arguments = arguments[1:] if arguments[:1] == ["--"] else arguments
     if arguments and arguments[0].startswith("-m") and arguments[0] != "-m":
         arguments = ["-m", arguments[0][2:], *arguments[1:]]
@@ -40,7 +43,10 @@ def prepare(arguments: list[str]) -> "functools.partial[None]":
 
 
 def _turn_on() -> None:
-    """As torch is imported, and not before: the script may first set variables that torch reads."""
+    """Install distcompat when torch is imported, in this process and in those that it spawns.
+
+    torch is not imported now, because the script may first set variables that torch reads.
+    """
     ledger = Ledger()
     imports.when_imported(ledger, "torch", lambda torch: install.install())
 
@@ -51,13 +57,17 @@ def _turn_on() -> None:
 
 
 class _InTheChild:
-    """Unpickled in a spawned process. A copy on PYTHONPATH has no .pth file that Python reads."""
+    """Turns distcompat on in a spawned process, as it is unpickled there.
+
+    The .pth file cannot be relied on, because Python does not read it for a copy on PYTHONPATH.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _turn_on, ()
 
 
 def _new_main(first_path: str) -> ModuleType:
+    """Create an empty ``__main__`` module, and set ``sys.path[0]`` as ``python`` would."""
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[0] = first_path
     main = sys.modules["__main__"] = ModuleType("__main__")
@@ -68,7 +78,7 @@ def _new_main(first_path: str) -> ModuleType:
 def _run_module(arguments: list[str]) -> None:
     _new_main(os.getcwd())
     sys.argv = ["-m", *arguments[1:]]
-    # What python itself calls. runpy's public functions put __main__ back before atexit runs.
+    # This is what `python -m` calls. runpy's public functions restore __main__ before atexit runs.
     runpy._run_module_as_main(arguments[0])  # type: ignore[attr-defined]
 
 

@@ -1,4 +1,4 @@
-"""The parts of a stack whose versions matter."""
+"""Names the packages and libraries whose versions matter."""
 
 from distcompat.plan.cells import Name
 
@@ -8,7 +8,7 @@ class Component(Name):
     CUDA = "cuda"
     ROCM = "rocm"
     XPU = "xpu"
-    """Of these three, the one that torch was built for is present."""
+    """Of CUDA, ROCM and XPU, only the one that torch was built for has a version."""
     NCCL = "nccl"
     RCCL = "rccl"
     ONECCL = "oneccl"

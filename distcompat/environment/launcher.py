@@ -1,4 +1,4 @@
-"""Which launcher started this process, and what its variables say of the job."""
+"""Detects which launcher started this process, and reads the job's layout from its variables."""
 
 import re
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ BY_HAND = "the environment"
 
 @dataclass(frozen=True)
 class Launch:
-    """None: the launcher does not say."""
+    """This process's place in the job. A field is None if the launcher does not give it."""
 
     launcher: str
     rank: int | None
@@ -20,6 +20,7 @@ class Launch:
 
     @property
     def spans_nodes(self) -> bool | None:
+        """Whether the job has more than one node, or None if that is unknown."""
         if self.local_size is None:
             return None
         if self.world_size is None:
@@ -28,7 +29,10 @@ class Launch:
 
 
 class _Launcher(NamedTuple):
-    """Each field is variable names, of which the first that is set counts."""
+    """The variables of one launcher. ``marker`` has those that show that it is in use.
+
+    Each field but ``name`` is a space-separated list of variables. The first that is set is used.
+    """
 
     name: str
     marker: str
@@ -62,7 +66,7 @@ _LAUNCHERS = (
     ),
     _Launcher("jsrun", "JSM_NAMESPACE_RANK", *(f"JSM_NAMESPACE_{name}" for name in _PARTS)),
     _Launcher(
-        "Hydra",  # MPICH's and Intel MPI's. With -pmi-port the rank is PMI_ID.
+        "Hydra",  # The launcher of MPICH and Intel MPI. With -pmi-port the rank is PMI_ID.
         "MPI_LOCALRANKID",
         "PMI_RANK PMI_ID PMIX_RANK",
         "MPI_LOCALRANKID",
@@ -85,11 +89,11 @@ _LAUNCHERS = (
 )
 _BY_HAND = _Launcher(BY_HAND, "RANK WORLD_SIZE", *_TORCH)
 
-_LAST_REAL_STEP = 0xFFFFFFF0  # Above are Slurm's batch, external and interactive steps.
+_LAST_REAL_STEP = 0xFFFFFFF0  # Higher ids are Slurm's batch, external and interactive steps.
 
 
 def read_launch(env: Mapping[str, str]) -> Launch | None:
-    """From the innermost launcher alone. None if there is no sign of one."""
+    """Read the innermost launcher's variables. Return None if there is no sign of a launcher."""
     by_hand = _read(_BY_HAND, env)
     for launcher in _LAUNCHERS:
         if launch := _read(launcher, env):
@@ -98,7 +102,10 @@ def read_launch(env: Mapping[str, str]) -> Launch | None:
 
 
 def _merged(by_hand: Launch, outer: Launch) -> Launch:
-    """RANK and WORLD_SIZE repeat what the launcher says, or come from an unlisted one inside it."""
+    """Combine RANK and WORLD_SIZE with a launcher's own variables.
+
+    If they contradict the launcher, they come from an unknown launcher inside it, and they win.
+    """
     pairs = [(by_hand.rank, outer.rank), (by_hand.world_size, outer.world_size)]
     if any(None not in pair and pair[0] != pair[1] for pair in pairs):
         return by_hand
@@ -107,6 +114,7 @@ def _merged(by_hand: Launch, outer: Launch) -> Launch:
 
 
 def _read(launcher: _Launcher, env: Mapping[str, str]) -> Launch | None:
+    """Read one launcher's variables. Return None if it did not start this process."""
     if not any(env.get(name, "").strip() for name in launcher.marker.split()):
         return None
     rank, local_rank, world_size, local_size = (_number(env, names) for names in launcher[2:])
@@ -125,7 +133,10 @@ def _number(env: Mapping[str, str], names: str) -> int | None:
 
 
 def _slurm_local_size(env: Mapping[str, str]) -> int | None:
-    """The counts are compressed: ``2(x3),1`` is three nodes with two tasks and one with one."""
+    """Return the number of tasks on this node.
+
+    Slurm compresses the counts: ``2(x3),1`` is three nodes with two tasks and one node with one.
+    """
     runs = re.findall(r"(\d{1,9})(?:\(x(\d{1,9})\))?", env.get("SLURM_STEP_TASKS_PER_NODE", ""))
     node = 0 if len(runs) == 1 else _number(env, "SLURM_NODEID")
     for tasks, repeats in runs:

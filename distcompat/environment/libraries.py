@@ -1,4 +1,4 @@
-"""The versions of the native libraries, which module-based systems install without metadata."""
+"""Finds the versions of native libraries, which HPC sites install without package metadata."""
 
 import functools
 import mmap
@@ -13,6 +13,7 @@ _PRODUCT_NAME = re.compile(rb"Gold-(20\d\d\.\d+(?:\.\d+)?)")
 
 
 def text_of(path: Path) -> str:
+    """Return a file's text, or "" if it cannot be read."""
     try:
         return path.read_text(encoding="utf-8-sig", errors="replace")
     except (OSError, ValueError):
@@ -20,14 +21,15 @@ def text_of(path: Path) -> str:
 
 
 def loaded_oneccl() -> str | None:
-    """The version of the library in this process, if there is one."""
+    """Return the version of the oneCCL that this process has loaded, or None."""
     # From 2021.17, libccl.so.2 is a thin layer over libccl.so.1.
     paths = sorted(set(_MAPPED_ONECCL.findall(text_of(Path("/proc/self/maps")))))
     return _oneccl_library(Path(paths[0])) if paths else None
 
 
 def oneccl_under(root: Path) -> str | None:
-    root = Path(os.path.realpath(root))  # It often ends in `latest`, a link.
+    """Return the version of the oneCCL installed at ``root``, or None if that is no folder."""
+    root = Path(os.path.realpath(root))  # The path often ends in `latest`, a link.
     if not os.path.isdir(root):
         return None
     if header := oneccl_header(root):
@@ -49,13 +51,17 @@ def rccl_header(root: Path) -> str | None:
 
 
 def _defined(header: Path, names: tuple[str, ...]) -> str | None:
+    """Join the values of a header's macros ``names`` into a version, if it defines them all."""
     numbers = dict(re.findall(r"#\s*define\s+(\w+)\s+\(?(\d+)\b", text_of(header)))
     return ".".join(numbers[name] for name in names) if numbers.keys() >= set(names) else None
 
 
 @functools.cache
 def _oneccl_library(path: Path) -> str:
-    """From its header if that is there: the library is large, and often on a shared disk."""
+    """Return the version of a oneCCL library.
+
+    Its header is tried first, because the library is large and is often on a shared disk.
+    """
     if header := oneccl_header(path.parent.parent):
         return header
     try:

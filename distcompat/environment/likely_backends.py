@@ -1,4 +1,4 @@
-"""The backends that a job would choose, told from its packages' versions alone."""
+"""Guesses the backends that a job would choose, from its packages' versions alone."""
 
 from distcompat.environment.components import Component
 from distcompat.environment.versions import Versions, release
@@ -7,7 +7,7 @@ NEURON = (Component.NEURONX_CC, Component.LIBNEURONXLA, Component.TORCH_NEURONX)
 
 
 def likely_backends(versions: Versions) -> dict[str, str]:
-    """The device type of each backend that a job on this stack would choose."""
+    """Return the backends that a job on this stack would choose, each with its device type."""
     found = {}
     torch = release(versions.get(Component.TORCH, ""))
     is_xpu = Component.XPU in versions
@@ -28,7 +28,7 @@ def likely_backends(versions: Versions) -> dict[str, str]:
 
 
 def _successors_of_xla(versions: Versions) -> dict[str, str]:
-    """TorchTPU and native Neuron use the same libraries as torch_xla does."""
+    """Detect TorchTPU and native Neuron, which use the same libraries as torch_xla does."""
     found = {"tpu_dist": "tpu"} if Component.TORCH_TPU in versions else {}
     if Component.TORCH_XLA not in versions and any(name in versions for name in NEURON):
         torch, own = (

@@ -1,4 +1,7 @@
-"""What is installed, read from metadata and files. None of it is imported: some exit on import."""
+"""Finds the installed versions from metadata and files.
+
+No package is imported, because some of them end the process on import.
+"""
 
 import importlib.metadata
 import importlib.util
@@ -42,13 +45,17 @@ _ASSIGNMENT = re.compile(r"""^(\w+)(?:\s*:[^=\n]+)?\s*=\s*['"]([^'"\n]*)['"]""",
 
 
 def installed(components: Iterable[Component] = Component) -> dict[str, str]:
+    """Return the version of each of these components that is installed."""
     torch = _version_file(Component.TORCH)
     found = {str(component): _version(component, torch) for component in components}
     return {name: version for name, version in found.items() if version is not None}
 
 
 def oneccl_copies() -> dict[str, str]:
-    """oneCCL's version by where it is, the one that counts first. They can differ."""
+    """Return the version of each copy of oneCCL, keyed by where it is.
+
+    The copies can differ. The one that takes effect comes first.
+    """
     root = os.environ.get("CCL_ROOT")
     found = {
         "loaded": libraries.loaded_oneccl(),
@@ -60,10 +67,14 @@ def oneccl_copies() -> dict[str, str]:
 
 
 def _version(component: Component, torch: dict[str, str]) -> str | None:
+    """Return a component's version, `UNKNOWN` if it is unreadable, or None if it is absent.
+
+    ``torch`` holds the strings assigned in torch's ``version.py``.
+    """
     if component in _BUILDS:
         return next((readable(torch[key]) for key in _BUILDS[component] if torch.get(key)), None)
     if component is Component.NCCL:
-        # Any environment can hold the wheel, and hold several: only torch's own counts.
+        # An environment can hold several NCCL wheels. Only the one for torch's CUDA version counts.
         if not torch.get("cuda"):
             return None
         return _distribution([f"nvidia-nccl-cu{torch['cuda'].partition('.')[0]}"]) or UNKNOWN
@@ -86,6 +97,7 @@ def _version(component: Component, torch: dict[str, str]) -> str | None:
 
 
 def _distribution(names: Iterable[str]) -> str | None:
+    """Return the version of the first of these distributions that is installed."""
     for name in names:
         try:
             return readable(importlib.metadata.version(name))
@@ -97,7 +109,7 @@ def _distribution(names: Iterable[str]) -> str | None:
 
 
 def _version_file(component: Component) -> dict[str, str]:
-    """The strings that the file assigns. It is not run."""
+    """Return the strings assigned in a package's version file, without running it."""
     if component in _VERSION_FILES:
         package, name = _VERSION_FILES[component]
         for folder in _folders(package):
@@ -106,6 +118,7 @@ def _version_file(component: Component) -> dict[str, str]:
 
 
 def _folders(package: str) -> list[Path]:
+    """Return a list of the package's folder, or an empty one. The package is not imported."""
     try:
         spec = importlib.util.find_spec(package)
     except (ImportError, ValueError):

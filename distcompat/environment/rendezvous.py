@@ -1,4 +1,4 @@
-"""The variables that ``init_process_group`` reads, from whichever launcher started the job."""
+"""Sets the variables that ``init_process_group`` reads, under any launcher."""
 
 import contextlib
 import importlib
@@ -34,9 +34,11 @@ _ADVICE = {
 def fill(
     env: MutableMapping[str, str], required: bool = True, address: bool = True, mpi: bool = True
 ) -> None:
-    """Set those that are missing. Unless ``required``, no launcher means that nothing is set.
+    """Set RANK, LOCAL_RANK and WORLD_SIZE in ``env`` where they are missing.
 
-    With ``mpi`` it may call MPI, so every rank must call it.
+    With ``address``, also set MASTER_ADDR and MASTER_PORT. With no launcher, raise `SettingsError`
+    if ``required``, and otherwise set nothing. With ``mpi`` this may call MPI collectives, so every
+    rank must call it.
     """
     launch = read_launch(env)
     if launch is None or (
@@ -78,7 +80,7 @@ def fill(
 
 
 def initialize_mpi_for_oneccl(env: Mapping[str, str]) -> None:
-    """With CCL_KVS_MODE=mpi, oneCCL calls MPI and aborts unless it is up: oneccl-kvs-needs-mpi."""
+    """Initialize MPI if CCL_KVS_MODE=mpi, or else oneCCL would abort (oneccl-kvs-needs-mpi)."""
     launch = read_launch(env)
     is_mpi_job = launch is not None and launch.launcher not in ("torchrun", BY_HAND)
     if env.get("CCL_KVS_MODE", "").strip().lower() != "mpi" or not is_mpi_job:
@@ -99,6 +101,7 @@ def could_ask_mpi(launch: Launch) -> bool:
 
 
 def _from_launcher(launch: Launch, env: Mapping[str, str]) -> dict[str, str]:
+    """Return the rendezvous variables that follow from the launcher's own."""
     is_alone = launch.world_size == 1
     host = _LOOPBACK if is_alone or launch.spans_nodes is False else None
     if host is None and launch.launcher == "Slurm":
@@ -113,17 +116,20 @@ def _from_launcher(launch: Launch, env: Mapping[str, str]) -> dict[str, str]:
 
 
 def first_host(hostlist: str) -> str | None:
-    """``node007`` for Slurm's ``node[007-010,012],other``."""
+    """Return the first host of a Slurm host list: ``node007`` for ``node[007-010,012],other``."""
     firsts = re.sub(r"\[([^,\-\]]+)[^\]]*\]", r"\1", hostlist.strip())
     return firsts.partition(",")[0] or None
 
 
 def _from_mpi(launch: Launch) -> dict[str, str]:
-    """MPI stays initialized: a process cannot do that twice, and the job may need it."""
+    """Return the rendezvous variables, as agreed through mpi4py. Every rank must call this.
+
+    MPI is left initialized, because a process cannot initialize it twice and the job may need it.
+    """
     mpi = importlib.import_module("mpi4py.MPI")
     world = mpi.COMM_WORLD
     rank, size = world.Get_rank(), world.Get_size()
-    # Built for another MPI than the launcher's, it makes each process a world of its own.
+    # An mpi4py built for another MPI than the launcher's makes each process a world of its own.
     least = launch.world_size or max(2, launch.local_size or 0)
     if launch.rank not in (None, rank) or size < least or launch.world_size not in (None, size):
         raise SettingsError(f"it sees rank {rank} of {size}, so it is not this launcher's MPI.")
@@ -141,7 +147,7 @@ def _from_mpi(launch: Launch) -> dict[str, str]:
 
 
 def _port(launch: Launch, env: Mapping[str, str]) -> int:
-    """The same on every rank, and most likely another for another job on the node."""
+    """Derive a port from the job's id, so that its ranks agree and other jobs likely differ."""
     job = "/".join(env.get(name, "") for name in _JOB_IDS.get(launch.launcher, ())).strip("/")
     if launch.launcher == "Hydra" and launch.spans_nodes is False:
         job = _hydra_proxy(env)
@@ -149,7 +155,7 @@ def _port(launch: Launch, env: Mapping[str, str]) -> int:
 
 
 def _hydra_proxy(env: Mapping[str, str]) -> str:
-    """Hydra sets no job id, but the ranks of a node talk to one process."""
+    """Identify the Hydra process that this node's ranks talk to, as Hydra sets no job id."""
     with (
         contextlib.suppress(KeyError, ValueError, OSError, AttributeError),
         socket.fromfd(int(env["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as line,

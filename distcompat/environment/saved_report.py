@@ -1,4 +1,4 @@
-"""From a saved report's text to its JSON, for the doctor and for ``DISTCOMPAT_FROM``."""
+"""Reads a saved report as JSON, for the doctor and for ``DISTCOMPAT_FROM``."""
 
 import json
 from typing import Any
@@ -8,9 +8,9 @@ from distcompat.errors import InputError
 SCHEMA = 1
 MOST_MEBIBYTES = 64
 DAMAGE = (ArithmeticError, AttributeError, KeyError, TypeError, ValueError)
-"""What Python raises as the parts of an edited report are used."""
+"""The exceptions that can come from using a report that has been edited or damaged."""
 _DEEPEST = 20
-"""A report has seven levels."""
+"""The deepest nesting that is accepted. A real report has seven levels."""
 
 
 def read(path: str) -> dict[str, Any]:
@@ -25,6 +25,7 @@ def read(path: str) -> dict[str, Any]:
 
 
 def parse(content: str, name: str) -> dict[str, Any]:
+    """Parse a report and check its schema number. ``name`` is used in error messages."""
     data = _json(content.lstrip(), name)
     schema = data.get("schema") if isinstance(data, dict) else None
     if type(schema) is not int or schema < 1:
@@ -43,9 +44,10 @@ def damaged(name: str, error: Exception) -> InputError:
 
 
 def _json(content: str, name: str) -> Any:
+    """Parse the first JSON object that starts a line, and refuse one that is nested too deeply."""
     too_deep = InputError(f"{name} is not a distcompat report: it is nested too deeply.")
     try:
-        # Under a launcher, its own lines often come before or after.
+        # A launcher's own lines often come before or after the report.
         data = json.JSONDecoder().raw_decode(content, max(0, f"\n{content}".find("\n{")))[0]
     except RecursionError:
         raise too_deep from None

@@ -1,4 +1,4 @@
-"""The ``DISTCOMPAT*`` variables."""
+"""Reads and validates the ``DISTCOMPAT*`` environment variables."""
 
 import math
 import os
@@ -17,29 +17,30 @@ _RAREST_CHECK = 10**9
 @dataclass(frozen=True)
 class Settings:
     timeout: float | None = None
-    """Seconds to wait for other ranks. None: the process group's own timeout."""
+    """Seconds to wait for other ranks. None means the process group's own timeout."""
     force: frozenset[str] = frozenset()
     skip: frozenset[str] = frozenset()
     probe: bool = True
     verify: int = 0
-    """One call in this many is checked. 0: none."""
+    """One call in this many is checked. 0 turns checking off."""
     observe: bool = False
     from_report: str = ""
     watch: str = "on"
-    """Or "off", or "abort"."""
+    """"on", "off" or "abort". With "abort", the watch also ends a job that cannot go on."""
     stall: float = 60.0
-    """Seconds for which a rank may be waited for before the watch says so."""
+    """Seconds that ranks may wait for another before the watch reports it."""
     report: str = ""
     """The file to which rank 0 writes its report."""
 
 
 def is_switched_off(env: Mapping[str, str] = os.environ) -> bool:
+    """Whether ``DISTCOMPAT`` turns distcompat off. Raise `SettingsError` for a bad value."""
     third = " With observe it probes and counts, but repairs nothing."
     return not _observes(env) and not _switch(env, "DISTCOMPAT", "distcompat", third)
 
 
 def is_switched_on(env: Mapping[str, str] = os.environ) -> bool:
-    """Whether the variables alone ask for distcompat. A bad value does, so that it is reported."""
+    """Whether the variables alone turn distcompat on. A bad value does, so that it is reported."""
     switch = env.get("DISTCOMPAT", "").strip().lower()
     if switch:
         return switch not in _OFF
@@ -51,7 +52,7 @@ def _observes(env: Mapping[str, str]) -> bool:
 
 
 def _switch(env: Mapping[str, str], variable: str, what: str, more: str = "") -> bool:
-    """On, unless the variable turns it off."""
+    """Read a variable that is on by default. ``what`` and ``more`` go into the error message."""
     value = env.get(variable, "").strip()
     if value and value.lower() not in _ON + _OFF:
         raise SettingsError(
@@ -108,6 +109,7 @@ def valid_verify(value: object, name: str) -> int:
 
 
 def _names(env: Mapping[str, str], variable: str) -> frozenset[str]:
+    """Read a variable that lists fallbacks by name."""
     valid = [str(fallback) for fallback in Fallback]
     value = env.get(variable, "")
     names = frozenset(value.lower().replace(",", " ").split())

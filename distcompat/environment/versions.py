@@ -1,4 +1,4 @@
-"""Reading and comparing version numbers."""
+"""Parses and compares version numbers."""
 
 import functools
 import re
@@ -14,15 +14,16 @@ Release = tuple[int, ...]
 
 
 Versions = Mapping[str, str]
-"""By `Component`. One that is not installed is absent; one that is unreadable is `UNKNOWN`."""
+"""Versions by `Component`. An absent component has no key, and an unreadable one is `UNKNOWN`."""
 
 
 @functools.lru_cache(maxsize=256)
 def release(version: str) -> Release | None:
-    """``(2, 10, 0)`` for ``2.10.0a0+git449b176``, or None if it is unreadable.
+    """Return ``(2, 10, 0)`` for ``2.10.0a0+git449b176``, or None if the version is unreadable.
 
-    Site builds are labelled as pre-releases, which PEP 440 sorts below the release they are. Their
-    local labels, and the hash that ROCm appends, need not follow it at all.
+    Only the release numbers are kept. Sites label their builds as pre-releases, which PEP 440 would
+    sort below the release that they really are. Their local labels, and the hash that ROCm appends,
+    need not follow PEP 440 at all.
     """
     try:
         numbers = Version(re.split(r"[+-]", version)[0]).release
@@ -32,11 +33,12 @@ def release(version: str) -> Release | None:
 
 
 def readable(version: object) -> str:
+    """Return the version as a string if `release` can parse it, and otherwise `UNKNOWN`."""
     return str(version).strip() if isinstance(version, str) and release(version) else UNKNOWN
 
 
 def has_backport(version: str, fixes: Iterable[str]) -> bool:
-    """Whether it is one of ``fixes``, or a later release or post-release of the same minor line."""
+    """Whether ``version`` is one of ``fixes``, or a later release in the same minor series."""
 
     def order(text: str) -> tuple[Release, int]:
         post = re.search(r"\.post(\d{1,9})", text)
