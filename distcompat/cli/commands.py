@@ -141,7 +141,10 @@ def _up_to(most: int) -> Callable[[str], int]:
 def _size(text: str) -> int:
     """Parse a size in bytes. K, KB and KiB all mean 1,024, as in nccl-tests; so too M and G."""
     found = _SIZE.fullmatch(text.strip())
-    size = int(float(found[1]) * 1024 ** " KMG".index((found[2] or " ").upper())) if found else 0
+    size = 0
+    if found:
+        unit = 1024 ** " KMG".index((found[2] or " ").upper())
+        size = int(float(found[1]) * unit)
     if size not in _SIZES:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size from 4B to 16GiB, such as 64MiB")
     return size

@@ -29,7 +29,8 @@ class StatusLine:
     def tell(self, stage: str, doing: str) -> None:
         """Show the current stage, and what is being done in it."""
         now = time.monotonic()
-        line = f"[{now - self._started:3.0f} s] {stage}{f': {doing}' if doing else '...'}"
+        activity = f"{stage}: {doing}" if doing else f"{stage}..."
+        line = f"[{now - self._started:3.0f} s] {activity}"
         if self._is_terminal:
             # Cut the line to the terminal's width, because one that wrapped could not be erased.
             self._rewrite(line[: (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1])

@@ -30,7 +30,8 @@ def prepare(arguments: list[str]) -> "functools.partial[None]":
     if arguments and arguments[0].startswith("-m") and arguments[0] != "-m":
         arguments = ["-m", arguments[0][2:], *arguments[1:]]
     is_module = arguments[:1] == ["-m"]
-    if len(arguments) < 1 + is_module or (not is_module and arguments[0].startswith("-")):
+    program = arguments[1:] if is_module else arguments
+    if not program or (not is_module and program[0].startswith("-")):
         raise InputError(f"Usage: {USAGE}")
     if not is_module and not os.access(arguments[0], os.R_OK):
         raise InputError(f"Cannot open {os.path.abspath(arguments[0])!r}.")
@@ -39,7 +40,7 @@ def prepare(arguments: list[str]) -> "functools.partial[None]":
         _turn_on()
     rendezvous.fill(os.environ, required=False)
     rendezvous.initialize_mpi_for_oneccl(os.environ)
-    return functools.partial(_run_module if is_module else _run_path, arguments[is_module:])
+    return functools.partial(_run_module if is_module else _run_path, program)
 
 
 def _turn_on() -> None:

@@ -24,7 +24,8 @@ class Launch:
         if self.local_size is None:
             return None
         if self.world_size is None:
-            return (self.rank or 0) >= self.local_size or None
+            # A rank beyond this node's count proves that there are others. A lower one does not.
+            return True if (self.rank or 0) >= self.local_size else None
         return self.local_size < self.world_size
 
 

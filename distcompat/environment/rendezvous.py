@@ -41,14 +41,14 @@ def fill(
     rank must call it.
     """
     launch = read_launch(env)
-    if launch is None or (
-        launch.launcher == BY_HAND and not required and None in (launch.rank, launch.world_size)
-    ):
+    if launch is None:
         if required:
             raise SettingsError(
                 "No launcher started this process. Use torchrun, mpiexec or srun; or, for a single "
                 "process, set RANK=0 WORLD_SIZE=1."
             )
+        return
+    if launch.launcher == BY_HAND and not required and None in (launch.rank, launch.world_size):
         return
     outer = read_launch({n: v for n, v in env.items() if n not in ("RANK", "WORLD_SIZE")})
     if launch.launcher == BY_HAND and outer and launch.local_rank is None:
