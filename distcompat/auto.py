@@ -1,4 +1,4 @@
-"""The one line: ``import distcompat.auto`` is ``distcompat.install()``."""
+"""Importing this module turns distcompat on, as ``distcompat.install()`` does."""
 
 from distcompat.api.install import install
 

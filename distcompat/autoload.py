@@ -1,7 +1,8 @@
-"""Turning distcompat on by ``DISTCOMPAT=1`` or ``DISTCOMPAT_VERIFY``, with no edit to the script.
+"""Turns distcompat on by ``DISTCOMPAT=1`` or ``DISTCOMPAT_VERIFY``, with no edit to the script.
 
-``distcompat.pth`` calls this as Python starts, if either is set. So it runs in every process of the
-job, even pip or a launcher: it must not import torch, and must never make ``import torch`` fail.
+If either variable is set, ``distcompat.pth`` calls `autoload` as Python starts. That happens in
+every process of the job, even pip or a launcher. So this module must not import torch, and must
+never make ``import torch`` fail.
 """
 
 import functools

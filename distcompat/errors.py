@@ -1,4 +1,4 @@
-"""The errors that distcompat raises."""
+"""The errors that distcompat raises, and the functions that word their messages."""
 
 from collections.abc import Iterable
 
@@ -6,11 +6,11 @@ from distcompat.environment.secrets import clean
 
 
 class DistCompatError(RuntimeError):
-    """The base of them all. A RuntimeError, as torch.distributed's own errors are."""
+    """The base class of distcompat's errors. A ``RuntimeError``, like torch.distributed's own."""
 
 
 class SettingsError(DistCompatError, ValueError):
-    """A variable is missing or has a bad value, or the ranks run different releases."""
+    """A variable or an argument is missing or has a bad value, or the ranks' releases differ."""
 
 
 class MissingRanksError(DistCompatError):
@@ -22,13 +22,13 @@ class MissingRanksError(DistCompatError):
 
 
 class UnsupportedError(DistCompatError):
-    """A call has no meaning, or neither the backend nor a fallback gives its right result."""
+    """A call is invalid, or neither the backend nor a fallback can give its right result."""
 
 
 class WrongResultError(DistCompatError):
-    """A collective's result does not follow from its inputs. Every member raises this.
+    """A collective's result does not follow from its inputs. Every rank of the group raises this.
 
-    ``ranks`` holds the global ranks at fault, where that can be told.
+    ``ranks`` holds the global ranks at fault, where they can be identified.
     """
 
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
@@ -52,21 +52,22 @@ class InputError(DistCompatError):
 
 
 class ProbeError(Exception):
-    """The probe itself failed, so it says nothing about the backend. Users get a warning."""
+    """The probe itself failed, so nothing was learned about the backend. Users see a warning."""
 
 
 def counted(number: int, word: str) -> str:
+    """Return a number with its noun, such as ``"1 call"`` or ``"2 calls"``."""
     return f"{number} {word}" if number == 1 else f"{number} {word}s"
 
 
 def listed(words: Iterable[str], conjunction: str = "and") -> str:
-    """``"a"``, ``"a and b"`` or ``"a, b and c"``. There must be at least one word."""
+    """Join one or more words as ``"a"``, ``"a and b"`` or ``"a, b and c"``."""
     *first, last = words
     return f"{', '.join(first)} {conjunction} {last}" if first else last
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """``"rank 3"`` or ``"ranks 0-2, 7"``, kept short however large the job."""
+    """Return text such as ``"rank 3"`` or ``"ranks 0-2, 7"``, kept short however large the job."""
     ordered = sorted(ranks)
     runs: list[list[int]] = []
     for rank in ordered:
@@ -81,7 +82,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def summarize(error: BaseException) -> str:
-    """The type and first line of an error, without secrets. torch's may carry a C++ stack trace."""
+    """Return an error's type and first line, with secrets removed.
+
+    The later lines are dropped because torch's errors may carry a C++ stack trace.
+    """
     if isinstance(error, ProbeError):
         return str(error)
     first_line = next(iter(str(error).strip().splitlines()), "")

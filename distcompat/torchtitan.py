@@ -16,26 +16,31 @@ Config = TypeVar("Config")
 
 
 def enable(config: Config) -> Config:
-    """From 0.3, torchtitan imports a module only for an override. This one changes nothing."""
+    """Return the config unchanged.
+
+    From 0.3, torchtitan imports a user's module only to apply an override, so we provide this one.
+    """
     return config
 
 
 def _register() -> None:
+    """Register `enable` as an override, if the installed torchtitan has overrides."""
     try:
         overrides = importlib.import_module("torchtitan.config.override")
     except ModuleNotFoundError as error:
         if error.name not in ("torchtitan", "torchtitan.config", "torchtitan.config.override"):
             raise
         return
-    # It claims no part of the config, so it cannot collide with a real override.
+    # The override claims no part of the config, so it cannot collide with a real one.
     target = importlib.import_module("torchtitan.config.configurable").Configurable.Config
     overrides.override(target=target, fqns=[], description="Turns distcompat on")(enable)
 
 
 def _reach_rl_trainers() -> None:
-    """RL applies overrides in its controller, which then pickles a config for each trainer.
+    """Make the trainer processes of torchtitan's RL import this module too.
 
-    Once that pickle names this module, a trainer imports it before init, on whatever host.
+    RL applies overrides in its controller, and then pickles a config for each trainer. We make that
+    pickle name this module, so that a trainer on any host imports it before init.
     """
 
     def reduce(config: object, protocol: int) -> tuple[Any, ...]:

@@ -1,1 +1,1 @@
-"""The public functions. ``distcompat`` loads each from here when it is first used."""
+"""The public functions, which ``distcompat`` imports from here when each is first used."""

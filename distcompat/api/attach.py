@@ -1,4 +1,4 @@
-"""``attach()`` and ``detach()``: repairs for a group that torch's own functions did not make."""
+"""``attach()`` and ``detach()``: turn repairs on or off for one group, such as one made by hand."""
 
 import torch.distributed as dist
 
@@ -8,10 +8,18 @@ from distcompat.groups.state import GroupState
 
 
 def attach(group: dist.ProcessGroup) -> None:
-    """Agree on a plan with the group's other members, probe it, and repair it from now on.
+    """Probe a group, agree on a plan with its other ranks, and repair its calls from now on.
 
-    Every member must call this, with no call in flight on the group; with torchft, again after each
-    ``configure``. It needs no ``install()``, and then leaves the process's other groups stock.
+    Every rank of the group must call this, with no call in flight on the group. With torchft, call
+    it again after each ``configure``. ``install()`` is not needed, and without it the process's
+    other groups are left alone.
+
+    Args:
+        group: A process group that this rank belongs to.
+
+    Raises:
+        DistCompatError: ``group`` is not a process group, or has no size yet.
+        MissingRanksError: Some rank of the group did not call this in time.
     """
     _check(group, "attach")
     installation = install.ensure()
@@ -20,7 +28,16 @@ def attach(group: dist.ProcessGroup) -> None:
 
 
 def detach(group: dist.ProcessGroup) -> None:
-    """Leave a group's calls stock from now on. Call it on every member; it sends nothing."""
+    """Stop repairing a group, so that its calls run as on stock torch.
+
+    Every rank of the group must call this. It does not communicate.
+
+    Args:
+        group: A process group that this rank belongs to.
+
+    Raises:
+        DistCompatError: ``group`` is not a process group.
+    """
     _check(group, "detach")
     if installation := install.current():
         installation.registry.bind(group, GroupState({}, notes=("Left stock: it is detached.",)))

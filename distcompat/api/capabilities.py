@@ -1,4 +1,4 @@
-"""``capabilities()``: a group's verdicts, to ask and to print."""
+"""``capabilities()``: what is known about a group's backends, to query or to print."""
 
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -39,8 +39,10 @@ _RENAMED = {
 
 @dataclass(frozen=True)
 class Capabilities:
+    """The verdicts on one group's backends. Print it to see every gap and its fallback."""
+
     plans: Mapping[str, Plan]
-    """By device type."""
+    """The plan for each device type."""
     notes: tuple[str, ...]
 
     @property
@@ -57,7 +59,10 @@ class Capabilities:
         trait: str | None = None,
         device: torch.device | str | None = None,
     ) -> bool:
-        """Whether the probe says that the backend itself gets this right, with no fallback."""
+        """Return whether the backend itself is known to get this call right, with no fallback.
+
+        The arguments and errors are those of `verdict`. An untested call gives False.
+        """
         return (
             self.verdict(collective, op, dtype, trait=trait, device=device).status is Status.NATIVE
         )
@@ -71,7 +76,22 @@ class Capabilities:
         trait: str | None = None,
         device: torch.device | str | None = None,
     ) -> Verdict:
-        """``op`` is a ReduceOp or its name. ``device``: a probed accelerator, else the CPU."""
+        """Return what is known about one kind of call.
+
+        Args:
+            collective: The name of its function in ``torch.distributed``, such as "all_reduce".
+            op: For a reduction, a ``ReduceOp`` or its name. The default is SUM.
+            dtype: The tensors' dtype, or its name.
+            trait: "strided", "transposed", "stacked", "uneven" or, on XLA, "subgroup".
+            device: The tensors' device or device type. By default, an accelerator that has been
+                probed, or else the CPU.
+
+        Returns:
+            A `Verdict`, with a ``status``, a ``detail`` and the ``evidence`` for it.
+
+        Raises:
+            ValueError: A name is unknown, or the group has no backend for the device.
+        """
         cell = _cell(collective, op, dtype, trait)
         if not cell.has_meaning:
             return Verdict(Status.REFUSED, f"{cell.op} has no meaning for {cell.dtype}")
@@ -86,6 +106,7 @@ class Capabilities:
         return self.plans[device_type]
 
     def to_dict(self) -> dict[str, Any]:
+        """Return every verdict, with its fallbacks, as plain data that JSON can hold."""
         return {
             "backends": [
                 {
@@ -108,7 +129,20 @@ class Capabilities:
 
 
 def capabilities(group: "dist.ProcessGroup | None" = None) -> Capabilities:
-    """The verdicts on a group's backends. It makes no collective call, so one rank may ask."""
+    """Return the verdicts on a group's backends.
+
+    This does not communicate, so one rank may call it alone.
+
+    Args:
+        group: The group to ask about. By default, the default group.
+
+    Returns:
+        A `Capabilities`, which can be queried or printed.
+
+    Raises:
+        DistCompatError: There is no process group yet, this rank is not in ``group``, or ``group``
+            has been destroyed.
+    """
     installation = install.current()
     is_member = isinstance(group, dist.ProcessGroup)
     attached = installation and is_member and installation.registry.bound(group)
@@ -124,11 +158,12 @@ def capabilities(group: "dist.ProcessGroup | None" = None) -> Capabilities:
     state = installation and installation.registry.state_of(asked)
     state = state or GroupState({}, notes=("Not probed: distcompat is off.",))
     if installation and "xla" in state.plans and (probed := installation.xla_state()):
-        state = probed  # It belongs to the replica, and not to any one group.
+        state = probed  # On XLA the verdicts belong to the replica, and not to any one group.
     return Capabilities(_plans(asked, state), _notes(state))
 
 
 def _plans(group: Group, state: GroupState) -> dict[str, Plan]:
+    """Return the group's plan for each device type, with all cells untested where it has none."""
     untested = dict.fromkeys(LOCAL_GRID.cells(), UNTESTED)
     return {
         device: state.plans.get(device) or make_plan(backend, device, untested)
@@ -147,7 +182,7 @@ def wrapped(text: str) -> str:
 
 
 def fallbacks_of(plan: Plan, cell: Cell) -> list[str]:
-    """The names of the fallbacks that repair a cell, outermost first."""
+    """Return the names of the fallbacks that repair a cell, outermost first."""
     if cell.trait in (None, TensorTrait.SUBGROUP):
         return [str(step.fallback) for step in plan.routes.get(cell, ())]
     if cell.trait is TensorTrait.UNEVEN:
@@ -159,11 +194,13 @@ def fallbacks_of(plan: Plan, cell: Cell) -> list[str]:
 
 
 def _precedence(plan: Plan) -> tuple[bool, bool]:
+    """Rank a plan as the default one: a probed accelerator, then the CPU, then the rest."""
     was_probed = any(verdict.status is Status.NATIVE for verdict in plan.verdicts.values())
     return was_probed, was_probed == (plan.device != "cpu")
 
 
 def _cell(collective: str, op: Any, dtype: torch.dtype | str, trait: str | None) -> Cell:
+    """Return the cell for a user's query. Raises ``ValueError`` if a name is unknown."""
     named = _RENAMED.get(collective) or _member(Collective, collective, "collective")
     if named in (Collective.BARRIER, Collective.PERMUTE):
         return Cell(named)
@@ -202,11 +239,13 @@ def _entry(plan: Plan, cell: Cell) -> dict[str, Any]:
 
 
 def _lines(plan: Plan) -> Iterator[str]:
+    """Yield a plan's text: a tally of its verdicts, and then its gaps, grouped by cause."""
     statuses = [verdict.status for verdict in plan.verdicts.values()]
     tally = ", ".join(f"{statuses.count(s)} {s}" for s in Status if s in statuses)
     tried = sum(verdict.evidence == TRIED for verdict in plan.verdicts.values())
     yield f"{plan.backend} on {plan.device}: {tally}; {tried} of these were tried"
-    # One paragraph for each cause. Every wrong result has values of its own; the first will do.
+    # One paragraph for each cause. Wrong results all differ in their values, so they are grouped
+    # coarsely and only one is shown.
     causes: dict[object, list[Cell]] = {}
     for cell, verdict in plan.verdicts.items():
         if verdict.is_gap:

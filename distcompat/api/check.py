@@ -1,4 +1,4 @@
-"""``check()``: settling all that the watch and ``DISTCOMPAT_VERIFY`` have pending."""
+"""``check()``: finishes the checks that the watch and ``DISTCOMPAT_VERIFY`` have pending."""
 
 from typing import TYPE_CHECKING
 
@@ -9,11 +9,18 @@ if TYPE_CHECKING:
 
 
 def check(group: "dist.ProcessGroup | None" = None) -> None:
-    """Raise now if the job has gone wrong, as before a checkpoint.
+    """Raise now if the job has gone wrong. Call this before saving a checkpoint, for example.
 
-    That is `MismatchError` if the ranks' calls or replicas differ, and `WrongResultError` if a
-    verified call has given a wrong result. Call it on all ranks; or with a group, on all its
-    members. It waits for them, and for the device.
+    Every rank of the group must call this. It waits for the other ranks and for the device, and
+    does nothing if distcompat is off.
+
+    Args:
+        group: The group to check. By default, the ranks are compared on the default group, and the
+            verified calls of every group that torch created are checked.
+
+    Raises:
+        MismatchError: The ranks have made different calls, or their replicas differ.
+        WrongResultError: A verified call has given a wrong result.
     """
     if installation := install.current():
         installation.check(group)

@@ -1,4 +1,4 @@
-"""``init()``: from any launcher to a process group, with the device set first."""
+"""``init()``: sets the device and creates the default process group, under any launcher."""
 
 import inspect
 import os
@@ -20,12 +20,26 @@ def init(
 ) -> torch.device:
     """Turn distcompat on, set this rank's device, and call ``init_process_group``.
 
-    The launcher gives the ranks and the address. ``backend`` and ``device`` default to the best
-    that this machine has; other keywords go to ``init_process_group``. Returns the device.
+    The rank, world size and address are read from the launcher's environment. If the default group
+    already exists, it is kept.
+
+    Args:
+        backend: The backend's name. By default, the one that serves the device.
+        device: A device, a device type or an index. By default, the best that this machine has.
+        **keywords: Passed on to ``init_process_group``.
+
+    Returns:
+        The device that this rank should use.
+
+    Raises:
+        SettingsError: The launcher's variables are incomplete, a ``DISTCOMPAT_`` variable is
+            invalid, or the device is not available or has no backend.
+        MissingRanksError: Some rank did not take part in the probe.
     """
     install.install()
     asked = keywords.pop("device_id", None) if device is None else device
-    # init_process_group is given the script's own name, and says so if it takes another.
+    # ``existing`` only helps to choose the device. init_process_group gets the name that the script
+    # gave, and warns if it has to use another backend.
     existing = backend and backend_names.of_this_build(backend)
     is_for_a_device = backend and traits_of(backend).device not in ("", "cpu")
     if existing == "gloo" and is_for_a_device and backend_choice.has_accelerator():
@@ -33,7 +47,7 @@ def init(
     asked = torch.device(best_device(existing), asked) if isinstance(asked, int) else asked
     chosen = torch.device(asked or best_device(existing))
     backend = backend or backend_for(chosen.type)
-    if chosen.type == "xla":  # Its runtime knows the ranks, and chooses the device.
+    if chosen.type == "xla":  # XLA's runtime knows the ranks, and chooses the device.
         __import__("torch_xla.distributed.xla_backend")
         keywords.setdefault("init_method", None if "store" in keywords else "xla://")
     elif traits_of(backend).has_store and not dist.is_initialized():
@@ -50,6 +64,10 @@ def init(
 
 
 def _find_the_others(keywords: dict[str, Any]) -> None:
+    """Fill in the rank, world size and address from the launcher, where the caller gave none.
+
+    This updates ``keywords``, and sets the environment variables that are missing.
+    """
     given = {name.upper(): keywords.get(name, -1) for name in ("rank", "world_size")}
     method = keywords.get("init_method") or "env://"
     address = keywords.get("store") is None and method.startswith("env://")

@@ -1,4 +1,4 @@
-"""Turning distcompat on and off."""
+"""``install()`` and ``uninstall()``: turn distcompat on and off."""
 
 import threading
 from typing import TYPE_CHECKING
@@ -14,16 +14,25 @@ _current: "Installation | None" = None
 
 
 def current() -> "Installation | None":
+    """Return the active installation, or None if distcompat is off."""
     return _current
 
 
 def install(verify: int | None = None) -> None:
-    """Probe each backend as its first group is created, and repair its gaps from then on.
+    """Turn distcompat on: probe each backend when it is first used, and repair its gaps.
 
-    Call it on every rank, before or after ``init_process_group``. Afterwards, it probes at once and
-    so waits for the other ranks. A second call does nothing, and so does any with ``DISTCOMPAT=0``.
+    Call this on every rank, before or after ``init_process_group``. If called after, it probes at
+    once, and so waits for the other ranks. A second call does nothing unless it changes ``verify``.
+    With ``DISTCOMPAT=0``, no call does anything.
 
-    ``verify``: check one collective in this many against its inputs, as ``DISTCOMPAT_VERIFY`` does.
+    Args:
+        verify: Check one collective in this many against its inputs. This overrides
+            ``DISTCOMPAT_VERIFY``.
+
+    Raises:
+        SettingsError: ``verify`` or a ``DISTCOMPAT_`` variable is invalid, or the ranks run
+            different releases of distcompat.
+        MissingRanksError: A group already exists, and some rank did not take part in its probe.
     """
     if verify is not None:
         verify = valid_verify(verify, "verify")
@@ -33,7 +42,11 @@ def install(verify: int | None = None) -> None:
 
 
 def turn_on(thorough: bool = False, defers_errors: bool = False, verify: int | None = None) -> None:
-    """`install`, but it may try every cell, or leave a bad setting for init to raise."""
+    """Do what `install` does, with two more options for internal use.
+
+    With ``thorough``, the probe tries every cell. With ``defers_errors``, a bad setting is raised
+    by ``init_process_group`` instead of here.
+    """
     with _lock:
         is_new = _current is None
         installation = ensure(thorough, defers_errors)
@@ -48,7 +61,7 @@ def turn_on(thorough: bool = False, defers_errors: bool = False, verify: int | N
             except BaseException:
                 uninstall()
                 raise
-    # Not under the lock: the ranks may be threads, each of which must come here.
+    # Do not hold the lock here. The ranks may be threads, and all of them must join the probe.
     try:
         installation.set_up_existing_groups()
     except BaseException:
@@ -58,7 +71,10 @@ def turn_on(thorough: bool = False, defers_errors: bool = False, verify: int | N
 
 
 def ensure(thorough: bool = False, defers_errors: bool = False) -> "Installation | None":
-    """The installation, which has no hooks if it is new. None if distcompat must stay off."""
+    """Return the installation, creating one with no hooks if there is none.
+
+    Returns None if distcompat is switched off, or torch was built without ``torch.distributed``.
+    """
     global _current
     if is_switched_off():
         return None
@@ -76,7 +92,10 @@ def ensure(thorough: bool = False, defers_errors: bool = False) -> "Installation
 
 
 def uninstall() -> None:
-    """Put back everything that `install` replaced. Call it on every rank, or on none."""
+    """Turn distcompat off, and restore everything that it replaced.
+
+    Call this on every rank or on none, since a repaired call and a stock one may not match.
+    """
     global _current
     with _lock:
         if _current is not None:

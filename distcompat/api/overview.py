@@ -1,4 +1,4 @@
-"""A job's backends in a few lines: whether they were probed, and what they get wrong."""
+"""Summarizes a job's backends in a few lines: whether they were probed, and what they get wrong."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,20 +10,22 @@ from distcompat.plan import gaps
 from distcompat.plan.verdicts import TRIED, Status
 
 Row = dict[str, Any]
-"""A verdict, as `Capabilities.to_dict` gives it."""
+"""One verdict, in the form that `Capabilities.to_dict` gives."""
 
 
 class Overview:
+    """Writes the report's sentences about the backends of all this rank's groups."""
+
     def __init__(self, groups: Iterable[Capabilities], observes: bool) -> None:
         self._observes = observes
         self._verdicts: dict[str, list[Row]] = {}
-        """By backend and device type, over all the groups."""
+        """The verdicts of all the groups, by backend and device type."""
         for backend in (one for group in groups for one in group.to_dict()["backends"]):
             name = f"{backend['backend']} on {backend['device']}"
             self._verdicts.setdefault(name, []).extend(backend["verdicts"])
 
     def scope(self) -> str:
-        """Say which backends the probe has tried."""
+        """Return the sentences that say which backends the probe has and has not tried."""
         if not self._verdicts:
             return "There is no process group, so no backend is judged."
         tried = [
@@ -37,7 +39,7 @@ class Overview:
         return " ".join(sentences)
 
     def silent_faults(self) -> Iterator[str]:
-        """Name what each backend gets silently wrong by itself, and what becomes of it."""
+        """Yield lines on what each backend gets silently wrong, and what to do about it."""
         for name, rows in self._verdicts.items():
             for has_fallback in (False, True):
                 alike = [row for row in rows if bool(row["fallbacks"]) == has_fallback]
@@ -48,7 +50,7 @@ class Overview:
                     yield f"{name}: {', '.join(topics)}. {self._cure(has_fallback)}"
 
     def loud_faults(self) -> str:
-        """Sum up the calls that the backends refuse. Empty if there are none."""
+        """Return a sentence on the calls that the backends refuse, or "" if there are none."""
         refusals = [
             row
             for rows in self._verdicts.values()

@@ -33,38 +33,42 @@ OUT_OF_REACH = (
     "sparse, nested and quantized tensors, and subclasses with __torch_dispatch__",
     "a ProcessGroup method that is given several tensors for one rank, the old multi-GPU form",
 )
-"""Call paths that reach the backend unrepaired."""
+"""The ways in which a call can reach the backend without being repaired."""
 
 
 @dataclass(frozen=True)
 class JobReport:
-    """This rank's view, at the time of asking."""
+    """What distcompat had found and done on this rank when `report` was called.
+
+    Print it for a summary, or use `to_dict` or `to_json` for everything.
+    """
 
     installed: bool
     versions: Mapping[str, str]
     settings: Mapping[str, object]
     capabilities: tuple[Capabilities, ...]
-    """One for each distinct set of verdicts among this rank's groups."""
+    """One entry for each distinct set of verdicts among this rank's groups."""
     patches: Mapping[str, str]
-    """The reason for each."""
+    """The reason for each patch, by the name of what it replaced."""
     fallback_counts: Mapping[str, int]
     warnings: tuple[str, ...]
     repairs: tuple[RepairCount, ...] = ()
-    """By call and by line of the user's code, the commonest first."""
+    """The repairs made, by kind of call and line of the user's code, with the commonest first."""
     verified: Mapping[str, Any] = field(default_factory=dict)
-    """Empty unless calls are being verified."""
+    """The counts of verified calls. Empty unless verification is on."""
     is_full: bool = False
-    """Whether its text has every verdict and patch too."""
+    """Whether the printed text also lists every verdict and patch."""
     findings: tuple[Finding, ...] = ()
     """What the watch has found, on any rank."""
     waiting: tuple[Share, ...] = ()
     """The few ranks that have lately kept the others waiting longest."""
     watch_limit: str = ""
-    """Why the watch cannot compare the ranks, if so."""
+    """Why the watch cannot compare the ranks, or empty if it can."""
     unavailable: tuple[str, ...] = ()
     """A sentence for each thing that distcompat cannot do in this job, as on XLA."""
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the whole report as plain data that JSON can hold."""
         return {
             "schema": SCHEMA,
             "installed": self.installed,
@@ -84,6 +88,7 @@ class JobReport:
         }
 
     def to_json(self, indent: int | None = None) -> str:
+        """Return `to_dict` as JSON text. ``indent`` is passed to ``json.dumps``."""
         return json.dumps(self.to_dict(), indent=indent)
 
     def __str__(self) -> str:
@@ -130,6 +135,7 @@ class JobReport:
             yield "distcompat.report(full=True) has every verdict, patch and limit."
 
     def _verdict(self) -> str:
+        """Return the report's first sentence, which says whether anything is wrong."""
         if not self.installed:
             return "Nothing was checked."
         # An observed call runs as stock torch would run it.
@@ -151,6 +157,7 @@ class JobReport:
         return "The watch is on."
 
     def _first(self, lines: list[str], most: int) -> list[str]:
+        """Return at most ``most`` lines and a count of the rest, or all in a full report."""
         if self.is_full or len(lines) <= most:
             return lines
         return [*lines[:most], f"  and {len(lines) - most} more"]
@@ -187,7 +194,16 @@ class JobReport:
 
 
 def report(full: bool = False) -> JobReport:
-    """What was repaired and verified on this rank. With ``full``, its text has the verdicts too."""
+    """Return what distcompat has found, repaired and verified on this rank.
+
+    This does not communicate, so one rank may call it alone.
+
+    Args:
+        full: Whether the printed text also lists every verdict, patch and limit.
+
+    Returns:
+        A `JobReport`, which can be printed or turned into a dict or JSON.
+    """
     installation = install.current()
     groups = process_groups.live_groups() if dist.is_initialized() else []
     found = [capabilities()] if not groups and installation and installation.xla_state() else []

@@ -1,14 +1,14 @@
 """Collectives built from simpler ones. Nothing here knows how a call was intercepted.
 
-A fallback is a function ``(call, target, send) -> Pending``. It turns ``call`` into calls of the
-cell ``target``, hands those to ``send``, and says what is left to do when they have finished.
-Its tensors are flat and contiguous: ``layout`` has seen to that.
+A fallback is a function ``(call, target, send) -> Pending``. The function turns ``call`` into one
+or more calls of the kind ``target``, passes each to ``send``, and returns the local steps that must
+run once they have finished. The tensors that it gets are already flat and contiguous.
 
 Two rules keep the ranks in step:
 
-- The calls that it sends depend only on facts that all ranks share.
-- It sends them all on the caller's thread before it returns. One sent later, from a callback,
-  would pair with the user's next collective on some other rank.
+- The calls that a fallback sends depend only on facts that are the same on every rank.
+- A fallback sends all its calls on the caller's thread before it returns. A call sent later, from
+  a callback, could be matched with the script's next collective on another rank.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""A coalesced call as single ones: one for each dtype, on a buffer that holds all its tensors."""
+"""Runs a coalesced call as ordinary calls, with the tensors of each dtype packed into buckets."""
 
 import itertools
 
@@ -17,13 +17,17 @@ Bucket = tuple[int, ...]
 
 
 def buckets(call: Call) -> list[Bucket]:
-    """Large tensors gain nothing from sharing a call, and would pay for the copy."""
+    """Group a coalesced call's inputs by dtype into buckets of bounded size.
+
+    A large tensor gets a bucket of its own: sharing a call gains it nothing, and costs a copy.
+    """
     found: list[list[int]] = []
     latest: dict[torch.dtype, tuple[list[int], int]] = {}
     for index, single in enumerate(call.uncoalesced()):
         dtype, size = single.inputs[0].dtype, max(tensor.nbytes for tensor in single.tensors)
         if call.collective is Collective.ALL_GATHER_COALESCED:
-            size = 0  # gloo's own joins them whatever their size, and a member may be using that.
+            # gloo's own version joins the tensors whatever their size, and a peer may be using it.
+            size = 0
         bucket, filled = latest.get(dtype, ([], 0))
         if not bucket or filled + size > SCRATCH_BYTES // _MOST_WIDENING:
             found.append(bucket := [])
@@ -34,7 +38,10 @@ def buckets(call: Call) -> list[Bucket]:
 
 
 def call_of(call: Call, bucket: Bucket, device: torch.device | None = None) -> Call:
-    """For several tensors, its buffers are blank."""
+    """Return the ordinary call for one bucket.
+
+    A bucket of one tensor uses that tensor. A larger one gets new, uninitialized buffers.
+    """
     first, collective = call.inputs[bucket[0]], UNCOALESCED[call.collective]
     if len(bucket) == 1:
         outputs = call.outputs[bucket[0] :: len(call.inputs)]
@@ -51,6 +58,7 @@ def call_of(call: Call, bucket: Bucket, device: torch.device | None = None) -> C
 
 
 def start(call: Call, sends: list[tuple[Bucket, Send]]) -> Pending:
+    """Start a coalesced call. ``sends`` pairs each bucket with the function that sends it."""
     size = sum(tensor.nbytes for tensor in call.tensors)
     if size * call.size * _MOST_WIDENING <= SCRATCH_BYTES:
         return together(lambda pair: _start(call, call_of(call, pair[0]), *pair), sends)
@@ -60,9 +68,10 @@ def start(call: Call, sends: list[tuple[Bucket, Send]]) -> Pending:
 
 
 def _start_large(call: Call, sends: list[tuple[Bucket, Send]]) -> Pending:
-    """With no more scratch in flight than one call may have.
+    """Start the buckets, waiting where needed to keep their fallbacks' scratch memory bounded.
 
-    The buckets do not count: they are no larger than the call, and waiting blocks an async one.
+    The buckets' own buffers do not count towards the bound. They are no larger than the call, and
+    waiting for them would block an async call.
     """
     size = sum(tensor.nbytes for tensor in call.tensors)
     own, most = _memory(call.tensors), max(SCRATCH_BYTES, size // 2)
@@ -79,7 +88,7 @@ def _start_large(call: Call, sends: list[tuple[Bucket, Send]]) -> Pending:
 
 
 def _overlapping(tensors: list[Tensor]) -> list[int]:
-    """Without the tensors at these indices, no two may share an element."""
+    """Return the indices of tensors to set aside so that the rest cannot share any memory."""
     found, reached = [], 0
     for index, tensor in sorted(enumerate(tensors), key=lambda pair: pair[1].data_ptr()):
         if not tensor.numel():
@@ -92,7 +101,10 @@ def _overlapping(tensors: list[Tensor]) -> list[int]:
 
 
 def _start_on_copies(call: Call, shared: list[int], sends: list[tuple[Bucket, Send]]) -> Pending:
-    """As with tied weights: memory that is listed twice must not be reduced twice."""
+    """Start an in-place call, on copies of the overlapping tensors at the indices ``shared``.
+
+    Memory that is listed twice, as with tied weights, must not be reduced twice.
+    """
     tensors = list(call.inputs)
     for index in shared:
         tensors[index] = layout.copy(tensors[index], layout.blank(tensors[index]))
@@ -102,6 +114,7 @@ def _start_on_copies(call: Call, shared: list[int], sends: list[tuple[Bucket, Se
 
 
 def _start(call: Call, joined: Call, bucket: Bucket, send: Send) -> Pending:
+    """Pack one bucket into the buffers of ``joined``, send that, and unpack the result later."""
     if len(bucket) == 1:
         return send(joined)
     inputs = [call.inputs[index] for index in bucket]
@@ -119,7 +132,7 @@ def _start(call: Call, joined: Call, bucket: Bucket, send: Send) -> Pending:
 
 
 def _copy(tensors: list[Tensor], buffer: Tensor, rows: int, is_inwards: bool) -> None:
-    """Each row of the buffer holds one member's part of every tensor."""
+    """Copy tensors into a buffer, or out of it. Each row holds one rank's part of every tensor."""
     widths = [tensor.numel() // rows for tensor in tensors]
     places = buffer.view(rows, sum(widths)).split_with_sizes(widths, 1)
     for tensor, place in zip(tensors, places, strict=True):
@@ -132,5 +145,6 @@ def _copy(tensors: list[Tensor], buffer: Tensor, rows: int, is_inwards: bool) ->
 
 
 def _memory(tensors: list[Tensor]) -> dict[int, int]:
+    """Return the size in bytes of each of the tensors' storages, by its address."""
     storages = (tensor.untyped_storage() for tensor in tensors)
     return {storage.data_ptr(): storage.nbytes() for storage in storages}

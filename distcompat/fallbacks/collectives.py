@@ -15,7 +15,7 @@ _RELAY_BYTES = 1 << 20
 
 
 def as_list(call: Call, target: Cell, send: Send) -> Pending:
-    """A single-tensor form by its list form, on views."""
+    """Run a single-tensor collective as its list form, on views of the tensor's parts."""
     listed = call.but(collective=target.collective, input_splits=(), output_splits=())
     if call.collective in (Collective.REDUCE_SCATTER_TENSOR, Collective.ALL_TO_ALL_SINGLE):
         listed.inputs = parts_of(call.inputs[0], call.size, call.input_splits)
@@ -25,7 +25,7 @@ def as_list(call: Call, target: Cell, send: Send) -> Pending:
 
 
 def as_single(call: Call, target: Cell, send: Send) -> Pending:
-    """A list form by its single-tensor form, on concatenated copies."""
+    """Run a list collective as its single-tensor form, on a concatenated copy of the list."""
     single = call.but(collective=target.collective)
     if call.collective is not Collective.ALL_GATHER:
         single.inputs, single.owns_inputs = [joined(call.inputs)], True
@@ -45,6 +45,8 @@ def as_single(call: Call, target: Cell, send: Send) -> Pending:
 
 
 def via_all_reduce(call: Call, target: Cell, send: Send) -> Pending:
+    """Run a barrier, broadcast, reduce or reduce-scatter as one all-reduce."""
+
     def all_reduce(tensor: Tensor) -> Pending:
         both = [tensor]
         return send(
@@ -58,7 +60,7 @@ def via_all_reduce(call: Call, target: Cell, send: Send) -> Pending:
         token = torch.zeros(1, dtype=torch.float32, device=call.barrier_device)
         return all_reduce(token).then(token.item)
     if call.collective is Collective.BROADCAST:
-        # These are bytes, so adding zeros changes neither -0.0 nor a NaN.
+        # The other ranks add zeros. The data is uint8 by now, so -0.0 and NaN keep their bits.
         return all_reduce(call.inputs[0].clone() if call.inputs else call.outputs[0].zero_())
     if call.in_place:
         return all_reduce(call.inputs[0])
@@ -72,7 +74,10 @@ def via_all_reduce(call: Call, target: Cell, send: Send) -> Pending:
 
 
 def via_broadcast(call: Call, target: Cell, send: Send) -> Pending:
-    """One broadcast for each part, with no padding: scratch never grows with the group."""
+    """Run an all-gather, gather, scatter or ``all_to_all_single`` as a series of broadcasts.
+
+    Each part is broadcast without padding, so scratch memory does not grow with the group.
+    """
 
     def broadcast(tensor: Tensor, root: int) -> Pending:
         outputs, inputs = ([], [tensor]) if root == call.rank else ([tensor], [])
@@ -103,7 +108,11 @@ def via_broadcast(call: Call, target: Cell, send: Send) -> Pending:
 
 
 def _relay(call: Call, broadcast: Callable[[Tensor, int], Pending]) -> Pending:
-    """Each rank in turn broadcasts its splits, then all its bytes; the others keep their part."""
+    """Run ``all_to_all_single`` by broadcasts, and return once they have finished.
+
+    Each rank in turn broadcasts the offsets of its splits, and then its whole input in chunks.
+    Every rank keeps the bytes that are meant for it.
+    """
     (source,) = call.inputs
     sizes = _sizes(parts_of(source, call.size, call.input_splits))
     offsets = [0, *itertools.accumulate(sizes)]

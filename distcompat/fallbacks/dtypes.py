@@ -16,6 +16,7 @@ _SIGN_BIT = -(1 << 63)
 
 
 def as_bytes(call: Call, target: Cell, send: Send) -> Pending:
+    """Move the data as a uint8 view. All-to-all splits are scaled from elements to bytes."""
     raw = mapped(call, _bytes)
     if call.input_splits or call.output_splits:
         width = call.inputs[0].element_size()
@@ -29,16 +30,20 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def as_real(call: Call, target: Cell, send: Send) -> Pending:
+    """Reduce complex tensors as views of their real and imaginary parts."""
     return send(mapped(call, lambda tensor: torch.view_as_real(tensor).view(-1)))
 
 
 def bool_as_uint8(call: Call, target: Cell, send: Send) -> Pending:
-    """SUM becomes MAX, as in NCCL: a real sum of bytes wraps at 256 (gloo-bool-sum-wraps)."""
+    """Reduce bool tensors as uint8 views, with the target's op.
+
+    SUM becomes MAX, as in NCCL, since a sum of bytes wraps at 256 (gloo-bool-sum-wraps).
+    """
     return send(mapped(call, _bytes).but(op=target.op))
 
 
 def widen(call: Call, target: Cell, send: Send) -> Pending:
-    """Reduce in the target's dtype, and round to the call's own once."""
+    """Reduce in the target's wider dtype, and round to the call's own dtype once, at the end."""
     wide = TORCH_DTYPES[str(target.dtype)]
     if wide == call.inputs[0].dtype:
         return send(call)
@@ -54,9 +59,10 @@ def reduce_copies(
     wide: torch.dtype,
     words: int = 1,
 ) -> Pending:
-    """Reduce what ``load`` makes of each input, and ``store`` each result in its output.
+    """Reduce converted copies of the inputs, in pieces if the copies would be large.
 
-    ``load`` returns a flat tensor of the dtype ``wide``, with so many ``words`` for each element.
+    ``load(input)`` returns a flat tensor of the dtype ``wide``, with ``words`` values for each
+    input element. ``store(result, output)`` converts a result back into the call's output.
     """
     # reduce_scatter_tensor's one input holds a part for each rank.
     rows = call.size if call.collective is Collective.REDUCE_SCATTER_TENSOR else 1
@@ -95,5 +101,9 @@ def _store(result: Tensor, output: Tensor, call: Call) -> None:
 
 
 def _bias(call: Call) -> int:
-    """Nothing holds uint64. int64 has its arithmetic, and its order once the top bit flips."""
+    """Return the mask to XOR with uint64 values so that they can be reduced as int64.
+
+    No wider dtype holds uint64. int64 has the same wrapping arithmetic, and also the same order
+    once the top bit is flipped, which MIN and MAX need.
+    """
     return _SIGN_BIT if call.op in (Op.MIN, Op.MAX) else 0

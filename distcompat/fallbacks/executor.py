@@ -1,4 +1,4 @@
-"""Carrying out a plan: whether a call needs repair, and running it through its fallbacks."""
+"""Carries out a plan: decides whether a call needs repair, and runs it through its fallbacks."""
 
 import functools
 from collections import Counter
@@ -29,20 +29,23 @@ from distcompat.plan.verdicts import Status, Verdict, verdict_of, worst
 
 
 class Repair(NamedTuple):
-    """What is to be done with a call."""
+    """The decision about one call: the fallbacks that it goes through, and how to prepare it."""
 
     fallbacks: tuple[Fallback, ...]
     route: Route = ()
     copies: bool = False
+    """Whether non-contiguous tensors are replaced by contiguous copies."""
     flattens: bool = False
+    """Whether the tensors are replaced by one-dimensional views."""
     singles: tuple[tuple[coalesced.Bucket, "Repair"], ...] = ()
-    """For a coalesced call that is taken apart."""
+    """For a coalesced call that is split up, each bucket of its tensors with that bucket's repair.
+    """
     limited: Plan | None = None
-    """The plan, if what is sent may have to go in pieces."""
+    """The plan, if its size limits may require the call to be sent in pieces."""
     cell: Cell | None = None
     divides_first: bool = False
     has_step_before: bool = False
-    """Whether it may read or write a tensor before the backend does."""
+    """Whether the repair may read or write a tensor before the backend does."""
 
 
 _ONLY_VIEWS = {
@@ -56,9 +59,10 @@ _SKIP = Repair((Fallback.SKIP_EMPTY,))
 
 
 def cache_key(call: Call) -> Hashable:
-    """Return all that `choose_repair` reads, of a call on a given group.
+    """Return a key under which the result of `choose_repair` can be cached for one group.
 
-    Choosing costs more than a small collective does, and training repeats its calls.
+    The key holds everything about the call that the choice depends on. Choosing costs more than a
+    small collective does, and training repeats the same calls.
     """
     tensors = call.inputs if call.inputs is call.outputs else call.inputs + call.outputs
     return (
@@ -77,7 +81,10 @@ def cache_key(call: Call) -> Hashable:
 
 
 def mixes_dtypes(plan: Plan, collective: Collective, tensors: list[Tensor]) -> bool:
-    """NCCL takes several dtypes in a coalesced gather or reduce-scatter. CPU backends may not."""
+    """Return whether a coalesced call must be split up because its tensors differ in dtype.
+
+    NCCL accepts several dtypes in a coalesced all-gather or reduce-scatter. CPU backends may not.
+    """
     return (
         collective in UNCOALESCED
         and collective is not Collective.ALL_REDUCE_COALESCED
@@ -89,9 +96,10 @@ def mixes_dtypes(plan: Plan, collective: Collective, tensors: list[Tensor]) -> b
 
 
 def choose_repair(plan: Plan, call: Call) -> Repair:
-    """Return what is to be done with a call, which is `NONE` if it needs nothing.
+    """Decide how to repair a call. Return `NONE` if the backend can take it as it is.
 
-    Raises, before anything is sent or written, if the call cannot be made right.
+    Raises `UnsupportedError`, before anything is sent or written, if no repair gives the right
+    result or the tensors do not fit together.
     """
     for cell in call.cells:
         _raise_if_unrepairable(plan, cell, call)
@@ -110,7 +118,10 @@ def choose_repair(plan: Plan, call: Call) -> Repair:
 
 
 def start(repair: Repair, call: Call, send: Send, counts: Counter[str]) -> Pending:
-    """``send`` is the way to the backend."""
+    """Run a call through the chosen repair, and return what is left to wait for.
+
+    ``send`` passes a call to the backend. Each fallback that is used is counted in ``counts``.
+    """
     if repair is NONE:
         return send(call)
     if not torch.is_inference_mode_enabled():
@@ -121,10 +132,12 @@ def start(repair: Repair, call: Call, send: Send, counts: Counter[str]) -> Pendi
 
 
 def repair(plan: Plan, call: Call, send: Send, counts: Counter[str]) -> Pending:
+    """Choose a call's repair and start it, with no caching."""
     return start(choose_repair(plan, call), call, send, counts)
 
 
 def _choose_repair(plan: Plan, call: Call) -> Repair:
+    """Build the `Repair` of a call, or of one bucket of a coalesced call."""
     if _skips_empty(plan, call):
         return _SKIP
     if call.collective in UNCOALESCED and (
@@ -170,6 +183,7 @@ def _choose_repair(plan: Plan, call: Call) -> Repair:
 
 
 def _start(repair: Repair, call: Call, send: Send, counts: Counter[str]) -> Pending:
+    """Do the work of `start`, on tensors that are safe to write to."""
     fallbacks, route, copies, flattens, singles, limited, _, divides_first, _ = repair
     for fallback in fallbacks:
         counts[fallback] += 1
@@ -202,6 +216,7 @@ def _repaired(plan: Plan, send: Send, call: Call) -> Pending:
 
 
 def _follow(route: Route, send: Send, call: Call) -> Pending:
+    """Run the route's first fallback, with the rest of the route as its ``send``."""
     if not route:
         return send(call)
     fallback, target = route[0]
@@ -216,11 +231,20 @@ def _needs_contiguous(plan: Plan, call: Call) -> bool:
 
 
 def keeps_layout(plan: Plan, tensors: list[Tensor]) -> bool:
-    """Whether these go to the backend as they are, in a call that needs nothing else."""
+    """Return whether these tensors can go to the backend without a contiguous copy.
+
+    This applies to a call that needs no other repair. If the ranks have not agreed on the plan, a
+    peer may run stock torch, so any dense tensor is sent in the order of its memory.
+    """
     return all(map(layout.is_plain if plan.is_agreed else layout.is_dense, tensors))
 
 
 def _needs_flattening(plan: Plan, call: Call) -> bool:
+    """Return whether a call's parts have shapes that the backend is not known to handle.
+
+    Raises `UnsupportedError` if the backend fails on them and ``DISTCOMPAT_SKIP`` forbids
+    flattening.
+    """
     if not shapes.is_reshaped(call):
         return False
     stacked = verdict_of(plan.verdicts, Cell(call.collective, trait=TensorTrait.STACKED))
@@ -234,8 +258,10 @@ def _needs_flattening(plan: Plan, call: Call) -> bool:
 
 
 def _skips_empty(plan: Plan, call: Call) -> bool:
-    """Only on request. A rank that skipped a call which its peers make would pair all later ones
-    wrongly, and being empty is a rank's private fact.
+    """Return whether to skip a call whose tensors are all empty, as ``DISTCOMPAT_FORCE`` can ask.
+
+    This is never the default, since a rank cannot know that its peers' tensors are empty too. If it
+    skipped a call that they make, all its later calls would be matched with the wrong ones.
     """
     return Fallback.SKIP_EMPTY in plan.force and shapes.is_empty(call)
 

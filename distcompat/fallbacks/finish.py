@@ -1,7 +1,7 @@
-"""Seeing to a fallback's steps after, once the backend has its calls, and making its ``Work``.
+"""Runs a fallback's steps after the backend's calls, and makes the ``Work`` that is returned.
 
-`order` gives the rule. The steps run, or are queued on the stream, before the call returns. There
-are two exceptions: gloo and MPI run them in a future's callback, and a recv must not block.
+By the rule in `order`, the steps run, or are queued on the stream, before the call returns. There
+are two exceptions. On gloo and MPI they can run in a future's callback, and a recv must not block.
 """
 
 import os
@@ -28,16 +28,17 @@ class Started(NamedTuple):
     device: torch.device
     """Where the backend's tensors are."""
     own_device: torch.device
-    """Where the script's tensors are. That differs if the call is staged."""
+    """Where the script's tensors are. This differs from ``device`` if the call is staged."""
     is_async: bool
     is_p2p: bool
-    """Whether it has a send or a recv, whose peer may come only after this rank's later calls."""
+    """Whether it has a send or a recv, whose peer may arrive only after this rank's later calls."""
 
 
 def runs_steps_in_callbacks(traits: BackendTraits, device: torch.device) -> bool:
-    """Whether an async call's steps after can be left to its future's callback.
+    """Return whether an async call's steps after can run in its future's callback.
 
-    MPI's worker would not wait for a step that its callback has only queued on a stream.
+    On MPI that is so only for CPU tensors. Its worker thread would start the next call without
+    waiting for a step that the callback has only queued on a stream.
     """
     return traits.runs_callbacks_first and (device.type == "cpu" or not traits.orders_calls)
 
@@ -45,7 +46,10 @@ def runs_steps_in_callbacks(traits: BackendTraits, device: torch.device) -> bool
 def finish(
     started: Started, traits: BackendTraits, order: Order | None, queue: Any
 ) -> RepairedWork:
-    """Return the call's Work. The backend runs calls with equal ``queue`` one after another."""
+    """Run or schedule the steps of a started call, and return its Work.
+
+    ``queue`` identifies a sequence of calls that the backend runs one after another.
+    """
     if started.device.type == "cpu" or not traits.orders_calls:
         return _on_the_host(started, traits, order, queue)
     if not started.is_p2p or not started.pending.steps:
@@ -58,6 +62,7 @@ def finish(
 def _on_the_host(
     started: Started, traits: BackendTraits, order: Order | None, queue: Any
 ) -> HostWork:
+    """Finish a call whose steps can run only once the host has seen the backend complete it."""
     work, pending = _host_work(started, queue), started.pending
     if order is not None:
         order.remember(work, started.device, started.is_async)
@@ -66,23 +71,24 @@ def _on_the_host(
     work.may_follow_futures = runs_steps_in_callbacks(traits, started.device) and not (
         started.is_p2p or has_one_thread
     )
-    if not pending.works:  # The backend has finished, so the caller may not think to wait.
+    if not pending.works:  # The backend has already finished, so the caller may never call wait().
         work.finish()
     if not pending.steps or started.is_p2p or (started.is_async and work.follow_futures()):
         return work
     if traits.orders_calls:
         refuse_to_block_a_backend()
-    # On gloo the steps can be left to ``wait``, in which its own reduce-scatter does its last copy.
+    # On gloo the steps can be left to ``wait``, as gloo's own reduce-scatter leaves its last copy.
     if traits.orders_calls or has_one_thread:
         work.finish()
     return work
 
 
 def _host_work(started: Started, queue: Any) -> HostWork:
+    """Make the `HostWork` of a call, choosing the stream on which its steps will run."""
     pending, results, device, own_device, _, is_p2p = started
-    watched_with = None if is_p2p else queue  # Messages end in any order.
+    watched_with = None if is_p2p else queue  # Sends and recvs can finish in any order.
     if own_device.type != "cpu":
-        # The caller's earlier kernels may still use the memory that the result goes to.
+        # The steps go on the caller's stream, whose earlier kernels may still use the output.
         if (stream := devices.current_stream(own_device)) is None:
             return OneThreadWork(pending, results, watched_with)
         return HostWork(pending, results, watched_with, (stream, own_device), own_device)
@@ -92,6 +98,7 @@ def _host_work(started: Started, queue: Any) -> HostWork:
 
 
 def _on_the_callers_stream(started: Started, order: Order | None) -> QueuedWork:
+    """Finish a call on an accelerator by queueing its steps, if any, on the current stream."""
     pending, results, device, own_device, is_async, _ = started
     has_steps = bool(pending.steps)
     if is_async and not has_steps:
@@ -110,7 +117,10 @@ def _on_the_callers_stream(started: Started, order: Order | None) -> QueuedWork:
 
 
 def _on_a_side_stream(started: Started, order: Order | None, queue: Any) -> QueuedWork:
-    """That stream waits for the peer in the caller's place. Each peer has its own."""
+    """Finish a send or recv on an accelerator by queueing its steps on a side stream.
+
+    The side stream waits for the peer, so the caller's stream need not. Each peer has its own.
+    """
     pending, device = started.pending, started.device
     callers = devices.current_stream(device)
     with devices.on_stream(devices.side_stream(device, queue), device):
@@ -125,6 +135,7 @@ def _on_a_side_stream(started: Started, order: Order | None, queue: Any) -> Queu
 
 
 def _wait_blocks_host(traits: BackendTraits, pending: Pending) -> bool:
+    """Return whether waiting for this call on an accelerator blocks the host or only a stream."""
     if traits.is_in_blocking_mode(os.environ):
         return True
     if traits.wait_blocks_host is None:

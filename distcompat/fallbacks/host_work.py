@@ -19,19 +19,25 @@ from distcompat.fallbacks.pending import Pending
 from distcompat.fallbacks.work import RepairedWork
 
 _in_background: set["HostWork"] = set()
-"""The collectives that another thread will finish."""
+"""The collectives that a background thread will finish."""
 
 
 class HostWork(RepairedWork):
-    """Runs the steps exactly once, and then its future's callbacks. Only then is it done.
+    """A Work that runs its steps exactly once, then its future's callbacks, and only then is done.
 
-    A plain ``wait`` does that on the caller's thread. The other ways in need another thread: the
-    backend's, through its futures, or else a watcher. gloo's reduce-scatter, send and recv have no
-    future, and never say that they are complete until someone waits for them.
+    A plain ``wait()`` does all this on the caller's thread. A wait with a timeout,
+    ``is_completed()`` and ``get_future()`` may need another thread: the backend's, through its
+    futures, or else a watcher thread. gloo's reduce-scatter, send and recv need the watcher, since
+    they have no future and never report completion until they are waited for
+    (gloo-reduce-scatter-no-future).
 
-    ``queue``: the calls that share a watcher. None for a send or a recv, which never ends if its
-    peer does not come. ``stream``: where the steps go, with its device. ``device``: the
-    accelerator that the results are on.
+    Args:
+        pending: The backend's calls, and the steps after them.
+        results: The script's tensors, which become the future's value.
+        queue: Calls with the same queue share a watcher thread. None for a send or a recv, which
+            gets its own thread because it never ends if its peer does not arrive.
+        stream: The stream on which the steps are queued, with its device.
+        device: The accelerator that the results are on.
     """
 
     def __init__(
@@ -47,13 +53,13 @@ class HostWork(RepairedWork):
         self.may_follow_futures = False
         """Whether the steps may run in the callbacks of the backend's futures."""
         self.needs_an_event = True
-        """Whether the steps may only have been queued. A staged call's copy blocks the host."""
+        """Whether to record an event after the steps. A staged call's blocking copy needs none."""
         self.after_finish: Callable[[], object] | None = None
         self._error: BaseException | None = None
         self._lock, self._wait_lock = threading.Lock(), threading.Lock()
         self._has_result, self._done = threading.Event(), threading.Event()
         self._finisher: int | None = None
-        """The thread that runs the steps."""
+        """The id of the thread that runs the steps."""
         self._has_waited = self._is_watched = False
         self._event: Any = None
         self._source: Future[list[Tensor]] | None = None
@@ -64,7 +70,7 @@ class HostWork(RepairedWork):
         return self._has_result.is_set()
 
     def follow_futures(self) -> bool:
-        """Finish as the backend completes the calls. False if that cannot be done."""
+        """Run the steps when the backend's futures complete. Return False if that is impossible."""
         futures = self.pending.futures() if self.may_follow_futures else None
         if futures is None:
             return False
@@ -79,6 +85,7 @@ class HostWork(RepairedWork):
         return True
 
     def _watch(self) -> None:
+        """Make sure that the call finishes in the background, even if nobody waits for it."""
         with self._lock:
             was_watched, self._is_watched = self._is_watched, True
         if was_watched or self._done.is_set() or self.follow_futures():
@@ -88,13 +95,14 @@ class HostWork(RepairedWork):
         watchers.submit(self._queue or object(), self._wait_on_a_watcher)
 
     def _wait_on_a_watcher(self) -> None:
-        if self._stream is not None:  # For good, since this thread may also free the events.
+        if self._stream is not None:  # Not restored, since this thread may also free the events.
             devices.set_device(self._stream[1])
         self._wait_and_complete()
 
     def _wait_and_complete(self, *timeout: timedelta) -> None:
         if self._finisher is None:
-            # Once only: a second wait on gloo's send blocks, and its reduce-scatter copies again.
+            # Wait only once. On gloo, a second wait on a send blocks, and a second wait on a
+            # reduce-scatter copies its result again.
             with self._wait_lock:
                 if not self._has_waited:
                     self._keeping_errors(lambda: self.pending.wait(*timeout))
@@ -102,6 +110,7 @@ class HostWork(RepairedWork):
             self._complete()
 
     def _complete(self) -> None:
+        """Run the steps and complete the future, unless another thread has begun to."""
         with self._lock:
             if self._finisher is not None:
                 return
@@ -132,13 +141,14 @@ class HostWork(RepairedWork):
         return devices.on_stream(*self._stream) if self._stream else contextlib.nullcontext()
 
     def _keeping_errors(self, action: Callable[[], object]) -> None:
+        """Run ``action`` on the steps' stream, and keep any error for ``wait`` to raise."""
         try:
             with self._on_stream():
                 action()
         except Exception as error:
             self._error = error
         except BaseException as error:
-            # Interrupted between two steps, the result cannot be trusted.
+            # After an interrupt between two steps, the result cannot be trusted.
             self._error = DistCompatError(f"The collective was interrupted: {error!r}")
             raise
 
@@ -150,13 +160,13 @@ class HostWork(RepairedWork):
             devices.set_result(future, self._results, self._device)
 
     def finish(self, seconds: float = 0) -> None:
-        """Do what ``wait`` does, but keep the call's error for whoever asks for its result."""
+        """Wait as ``wait`` does, but keep the call's error for whoever asks for its result."""
         if self._finisher == threading.get_ident():
-            return  # Done already, or a callback of its own future is asking.
+            return  # This thread has finished it already, or is in a callback of its future.
         if not seconds:
             self._wait_and_complete()
         elif self._queue is None and not self._is_watched:
-            # It replaces the group's timeout, and may be longer.
+            # The timeout goes to the backend, since it replaces the group's and may be longer.
             self._wait_and_complete(timedelta(seconds=seconds))
         else:
             self._watch()
@@ -168,7 +178,7 @@ class HostWork(RepairedWork):
         self._done.wait()
 
     def wait_for_result(self) -> None:
-        """Wait for the steps, but not for the script's callbacks, which may want its locks."""
+        """Wait for the steps, but not for the callbacks, which may need a lock the caller holds."""
         if not self._is_watched:
             self._wait_and_complete()
         (self._done if self._future is None else self._has_result).wait()
@@ -190,7 +200,7 @@ class HostWork(RepairedWork):
                 self.finish()
             else:
                 self._watch()
-                self._done.wait(0.002)  # Long enough for a work that only needed asking.
+                self._done.wait(0.002)  # Long enough for a finished call that only needed a wait().
         return self._done.is_set() and (self._event is None or bool(self._event.query()))
 
     def is_success(self) -> bool:
@@ -203,7 +213,8 @@ class HostWork(RepairedWork):
         with self._lock:
             if self._future is None:
                 self._source = devices.new_future(self._device)
-                # To C++, set_exception sets a value. Only a callback's error is a real one.
+                # C++ sees set_exception as a value. An error raised in a callback is a real error
+                # to it, so the script gets a chained future.
                 self._future = self._source.then(lambda done: done.value())
                 if self.has_result:
                     self._resolve(self._source)
@@ -211,7 +222,7 @@ class HostWork(RepairedWork):
         return self._future
 
     def get_future_result(self) -> Future[Any]:
-        """Return the backend's own answer, once the steps have run too."""
+        """Return a future of the backend's own result, which completes after the steps have run."""
         own: Future[Any] = self.pending.works[-1].get_future_result()
         self.get_future()
         assert self._source is not None
@@ -219,7 +230,10 @@ class HostWork(RepairedWork):
 
 
 class OneThreadWork(HostWork):
-    """For results on a device with no streams. MPS crashes if two threads use it at once."""
+    """A `HostWork` that uses no background thread, for results on a device with no streams.
+
+    MPS crashes if two threads use it at once.
+    """
 
     def finish(self, seconds: float = 0) -> None:
         if seconds and not self.has_result:
@@ -238,7 +252,10 @@ class OneThreadWork(HostWork):
 
 @atexit.register
 def _finish_all() -> None:
-    """gloo's destructor would wait for them too, but by then a step would abort the process."""
+    """Finish the collectives that are still in the background when the interpreter exits.
+
+    gloo's destructor would wait for them too, but running a step that late aborts the process.
+    """
     for work in list(_in_background):
         work.finish()
 

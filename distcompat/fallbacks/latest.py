@@ -1,7 +1,8 @@
-"""Following a call that the backend has been given, without changing what the script sees of it.
+"""Waits for an earlier call of the script's, without changing what the script sees of that call.
 
-The only way to follow a Work is its ``wait``, which has side effects: NCCL then lets go of the
-call's tensors, and ``wait_tensor`` no longer finds it. Both are made up for here.
+The only way to order something after a Work is its ``wait``, which has two side effects: NCCL
+releases the call's tensors, and ``wait_tensor`` no longer finds the Work. This module makes up for
+both, by ``record_stream`` and by registering the Work again.
 """
 
 import contextlib
@@ -20,14 +21,14 @@ from distcompat.fallbacks.pending import Pending
 from distcompat.fallbacks.work import QueuedWork
 
 not_waited_for: "weakref.WeakValueDictionary[Any, Latest]" = weakref.WeakValueDictionary()
-"""By the ``id`` of the Work, or by `storage_key` for a functional collective."""
+"""The tracked calls, by the ``id`` of the Work or, for a functional collective, `storage_key`."""
 
 
 class Latest:
-    """A call in flight. Once the script has waited for it, only an event is kept of it.
+    """A tracked call in flight. Once the script has waited for it, only an event is kept.
 
-    With no ``work``, it is what has been queued on the current stream so far. ``given``: the call's
-    arguments, or just its tensors, the outputs first.
+    If ``work`` is None, this stands for all that is now queued on the current stream. ``given``
+    holds the call's arguments, or just its tensors, with the outputs first.
     """
 
     def __init__(self, device: torch.device, work: Any = None, given: Sequence[Any] = ()) -> None:
@@ -39,13 +40,13 @@ class Latest:
             not_waited_for[id(work)] = self
 
     def note_wait(self) -> None:
-        """Note that the current stream is now after the call, and let go of its tensors."""
+        """Record that the current stream is now ordered after the call, and release its tensors."""
         if (stream := devices.current_stream(self.device)) is not None:
             self._end = stream, stream.record_event()
         self.work, self._given = None, ()
 
     def follow(self) -> None:
-        """Put the caller after the call. That blocks the host where ``wait`` does."""
+        """Order the caller after the call. This blocks the host if the backend's ``wait`` does."""
         work, given, stream = self.work, self._given, devices.current_stream(self.device)
         if work is not None:
             self._wait(work, given, stream)
@@ -54,7 +55,8 @@ class Latest:
 
     def _wait(self, work: Any, given: Sequence[Any], stream: Any) -> None:
         if stream is None:
-            # This thread may be running the future's callbacks, which a wait would wait for.
+            # Do not wait for a call that has its result. This thread may be running the future's
+            # callbacks, and the wait would wait for those.
             if _has_result(work):
                 return
             refuse_to_block_a_backend()
@@ -71,10 +73,10 @@ class Latest:
 
 
 class LatestFunctional(Latest):
-    """A functional collective, whose Work torch keeps under the storage of its result.
+    """A tracked functional collective, whose Work torch keeps under the storage of its result.
 
-    This keeps no storage alive. While the call is in flight, the backend does.
-    ``is_ours``: the script never sees the result, and so will not wait for it.
+    Storages are held by weak references, since the backend keeps them alive while the call is in
+    flight. ``is_ours`` says that the script never sees the result, and so will not wait for it.
     """
 
     def __init__(self, result: Tensor, inputs: Sequence[Tensor], is_ours: bool = False) -> None:
@@ -82,7 +84,7 @@ class LatestFunctional(Latest):
         self.work = weakref.ref(result.untyped_storage())
         self._given = [weakref.ref(tensor.untyped_storage()) for tensor in (result, *inputs)]
         self._sharing: Iterable[Latest] = ()
-        """Other groups' calls on this storage. One ``wait_tensor`` takes them all."""
+        """Other groups' calls on this storage. One ``wait_tensor`` waits for them all."""
         earlier = not_waited_for.get(key := storage_key(result))
         if isinstance(earlier, LatestFunctional) and earlier.work == self.work:
             self._sharing = weakref.WeakSet([earlier, *earlier._sharing])
@@ -94,7 +96,7 @@ class LatestFunctional(Latest):
             latest._end, latest.work = self._end, None
 
     def wait(self, *timeout: object) -> None:
-        """So that it can stand in a `Pending`."""
+        """Wait for the call, so that this object can be used as a Work in a `Pending`."""
         self.follow()
 
     def _wait(self, work: Any, given: Sequence[Any], stream: Any) -> None:
@@ -106,7 +108,8 @@ class LatestFunctional(Latest):
         self.note_wait()
         layout.record_stream(used, self.device)
         if stream is not None and not self._is_ours:
-            # The script's own wait_tensor would now do nothing, and it may be on another stream.
+            # Our wait has unregistered the Work, so the script's own wait_tensor, which may be on
+            # another stream, would do nothing. Give it an event to wait for.
             work_registry.register(
                 used[0], QueuedWork.up_to_now(Pending(), [], stream, self.device)
             )
@@ -123,6 +126,11 @@ def _has_result(work: Any) -> bool:
 
 
 def _wait_for_another_thread(device: torch.device) -> None:
+    """Synchronize the device, to wait for a functional collective that another thread made.
+
+    Before torch 2.13, ``wait_tensor`` finds only the calling thread's Works. Raises
+    `UnsupportedError` on a device with no streams.
+    """
     if (module := devices.stream_module(device.type)) is None:
         raise UnsupportedError(
             "This call needs a fallback that must wait for the group's latest functional "
@@ -133,7 +141,10 @@ def _wait_for_another_thread(device: torch.device) -> None:
 
 
 def refuse_to_block_a_backend() -> None:
-    """Raise on a backend's own thread, which would wait for a call that only it can make."""
+    """Raise `UnsupportedError` in a future's callback, where waiting for the backend would hang.
+
+    A callback runs on the backend's own thread, which is the one that has to make the call.
+    """
     if user_code.is_in_a_callback():
         raise UnsupportedError(
             "This call needs a fallback that must wait for the backend, but it is made from a "

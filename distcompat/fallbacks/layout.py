@@ -1,4 +1,8 @@
-"""Local changes of layout and shape. The call on the wire stays the same, so ranks may differ."""
+"""Local changes to the layout and shape of a call's tensors.
+
+The backend is asked for the same collective on the same elements, so one rank can make such a
+change while another does not.
+"""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -16,12 +20,12 @@ _BYTE_FLOATS = {d for d in TORCH_DTYPES.values() if d.is_floating_point and d.it
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether the memory, read in order, is the tensor's values."""
+    """Return whether a tensor is contiguous, with no lazy conjugation or negation."""
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether its elements fill one block of memory, in any order: no gaps, and no overlaps."""
+    """Return whether a tensor fills one block of memory, in any order, with no gaps or overlaps."""
     expected = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride != expected:
@@ -31,7 +35,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def extent(tensor: Tensor) -> int:
-    """The bytes from its first element to the end of its last."""
+    """Return the bytes from the start of a tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.numel() * tensor.element_size()
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
@@ -39,27 +43,28 @@ def extent(tensor: Tensor) -> int:
 
 
 def is_flat(tensor: Tensor) -> bool:
-    """Whether, once it is plain, `flattened` would change nothing."""
+    """Return whether `flattened` would leave this tensor as it is, once it is contiguous."""
     return tensor.dim() == 1 and tensor.numel() > 1
 
 
 def mapped(call: Call, view: Callable[[Tensor], Tensor]) -> Call:
-    """The same call on a view of each tensor."""
+    """Return the same call with ``view`` applied to each tensor."""
     inputs = list(map(view, call.inputs))
     outputs = inputs if call.in_place else list(map(view, call.outputs))
     return call.but(inputs=inputs, outputs=outputs)
 
 
 def aliased(call: Call) -> Call:
-    """The same memory, as tensors that may be written to.
+    """Return the same call on aliases of its tensors, which a fallback can safely write to.
 
-    A collective writes to leaves that require grad and to inference tensors, and leaves version
-    counters alone. ``copy_`` and ``mul_`` do none of that.
+    A collective can write to a leaf that requires grad or to an inference tensor, and does not bump
+    the version counter. ``copy_`` and ``mul_`` behave that way only on an alias.
     """
     return mapped(call, alias)
 
 
 def alias(tensor: Tensor) -> Tensor:
+    """Return a plain tensor on the same memory, with no autograd history or inference flag."""
     if type(tensor) is Tensor and not tensor.is_inference():
         return tensor.data
     alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
@@ -70,7 +75,7 @@ def alias(tensor: Tensor) -> Tensor:
 
 
 def record_stream(tensors: list[Tensor], device: torch.device) -> None:
-    """Keep those on ``device`` from being reused before its current stream has caught up."""
+    """Keep the memory of the tensors on ``device`` from reuse until its current stream is done."""
     if (stream := devices.current_stream(device)) is not None:
         with modes.unobserved(), torch.inference_mode(False):
             for tensor in filter(arguments.is_data, tensors):
@@ -79,7 +84,7 @@ def record_stream(tensors: list[Tensor], device: torch.device) -> None:
 
 
 def contiguous(call: Call, send: Send) -> Pending:
-    """Send contiguous copies of the tensors that are not, and copy the results back."""
+    """Send contiguous copies of the non-contiguous tensors, and copy the results back."""
     inputs = [tensor if is_plain(tensor) else _copied(tensor) for tensor in call.inputs]
     make = _copied if call.may_write_a_part else blank
     outputs = inputs if call.in_place else [t if is_plain(t) else make(t) for t in call.outputs]
@@ -101,6 +106,7 @@ def _copied(tensor: Tensor) -> Tensor:
 def blank(
     like: Tensor, shape: Sequence[int] | None = None, device: torch.device | None = None
 ) -> Tensor:
+    """Return an uninitialized tensor with another's dtype and, by default, shape and device."""
     shape = like.shape if shape is None else shape
     if like.dtype in _BYTE_FLOATS:
         # In deterministic mode torch fills new tensors, and some releases cannot fill these.
@@ -109,6 +115,7 @@ def blank(
 
 
 def copy(source: Tensor, target: Tensor) -> Tensor:
+    """Copy ``source`` into ``target`` and return ``target``, even where ``copy_`` would refuse."""
     written = target
     if 0 in target.stride() and target.numel():
         # An expanded tensor has one element for a whole dimension, and copy_ refuses it.
@@ -121,32 +128,38 @@ def copy(source: Tensor, target: Tensor) -> Tensor:
 
 
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """``reshape`` may have to copy, which some releases cannot do for every dtype."""
+    """Reshape a tensor of any dtype.
+
+    ``reshape`` may have to copy, which some torch releases cannot do for float8 or float4.
+    """
     if tensor.dtype in _BYTE_FLOATS:
         return tensor.view(torch.uint8).reshape(shape).view(tensor.dtype)
     return tensor.reshape(shape)
 
 
 def cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
-    """Under autocast, ``torch.cat`` refuses every narrow float but autocast's own."""
+    """Concatenate with autocast off. With it on, ``torch.cat`` refuses other narrow floats."""
     with modes.without_autocast():
         return torch.cat(tensors, dim)
 
 
 def joined(tensors: list[Tensor]) -> Tensor:
-    """Always a copy. ``cat`` lacks the rare dtypes in some releases, so they go as bytes."""
+    """Concatenate flat tensors into a new one, which is always a copy.
+
+    Some torch releases have no ``cat`` for the rare dtypes, so those are concatenated as bytes.
+    """
     if tensors[0].dtype in _ALWAYS_CAT:
         return cat(tensors)
     return cat([tensor.view(torch.uint8) for tensor in tensors]).view(tensors[0].dtype)
 
 
 def parts_of(tensor: Tensor, count: int, sizes: tuple[int, ...]) -> list[Tensor]:
-    """Of a flat tensor. With no sizes they are equal."""
+    """Split a flat tensor into views of these sizes, or into ``count`` equal ones if none given."""
     return list(tensor.split_with_sizes(sizes or [tensor.numel() // count] * count))
 
 
 def flattened(call: Call) -> Call:
-    """The same call on one-dimensional views, with all-to-all splits counted in elements."""
+    """Return the same call on one-dimensional views, with all-to-all splits counted in elements."""
     flat = mapped(call, _flat)
     if call.collective is Collective.ALL_TO_ALL_SINGLE:
         flat.input_splits = _in_elements(call.input_splits, call.inputs[0])

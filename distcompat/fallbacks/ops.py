@@ -24,9 +24,9 @@ _FOLDS: dict[Op | None, Callable[..., Tensor]] = {
 
 
 def avg(call: Call, target: Cell, send: Send) -> Pending:
-    """SUM in a dtype that has room for it, then divide. Integers round towards zero.
+    """Run AVG as a SUM in a dtype that has room for it, then divide. Integers round towards zero.
 
-    Or divide first, as NCCL does, so that no step is left for after the sum.
+    Where the plan says so, divide first instead, as NCCL does, so that no step follows the sum.
     """
     if call.divides_first and divides_first(call.cell) and target.dtype == call.cell.dtype:
         call.inputs[0].div_(call.size)
@@ -48,7 +48,7 @@ def avg(call: Call, target: Cell, send: Send) -> Pending:
 
 
 def _avg_in_halves(call: Call, send: Send) -> Pending:
-    """No dtype has room for a sum of 64-bit integers, so their 32-bit halves are summed apart."""
+    """Average 64-bit integers by summing their 32-bit halves, since no dtype holds their sum."""
     is_signed = call.inputs[0].dtype == torch.int64
 
     def halves(tensor: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ def _avg_in_halves(call: Call, send: Send) -> Pending:
         return torch.stack([high, bits & _LOW_HALF], -1).flatten()
 
     def store_mean(sums: Tensor, output: Tensor) -> None:
-        """Long division, with two digits."""
+        """Divide the sums by the group's size, as a long division of two 32-bit digits."""
         high, low = sums.view(-1, 2).unbind(1)
         rest = (high.remainder(call.size) << 32) + low
         mean = high.div(call.size, rounding_mode="floor") * (1 << 32)

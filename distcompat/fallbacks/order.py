@@ -1,13 +1,14 @@
-"""Keeping a fallback in the order in which the backend runs a group's calls.
+"""Keeps a fallback in the order in which the backend runs a group's calls.
 
-NCCL and MPI run a group's calls one after another, and scripts lean on that: they chain async calls
-with no wait between. A fallback may have a step before the backend's call (scale, widen, copy) and
-a step after it (divide, narrow, copy back), and the backend orders neither. One rule does:
+NCCL and MPI run a group's calls one after another, and scripts rely on that: they chain async calls
+with no wait between them. A fallback may have a step before the backend's call (scale, widen, copy)
+and a step after it (divide, narrow, copy back). The backend orders neither step, so we keep one
+rule:
 
     When a repaired collective returns, distcompat has nothing left to do.
 
-So the step before first waits for the group's latest calls, which `Order` remembers, and the step
-after is run or queued at once, by `finish`. Every later call then follows with no help.
+The step before first waits for the group's latest calls, which `Order` remembers. The step after is
+run or queued at once, by `finish`. Later calls are then ordered by the backend alone.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,9 +24,9 @@ from distcompat.faults.traits import BackendTraits
 
 
 class Order:
-    """The latest calls of one group on one device type, whichever thread made them.
+    """Tracks the latest calls of one group on one device type, whichever thread made them.
 
-    ``orders_sends``: the backend also runs a single send or recv in its turn.
+    ``orders_sends`` says that the backend also orders a send or recv that is not in a batch.
     """
 
     def __init__(self, traits: BackendTraits, orders_sends: bool = False) -> None:
@@ -38,12 +39,17 @@ class Order:
         self.forget()
 
     def forget(self) -> None:
-        """Call this at each end of a graph capture, across which nothing can be waited for."""
-        # Two, since XCCL does not put a sync call after the async ones.
+        """Forget the tracked calls.
+
+        Call this when a graph capture begins or ends, since a call on one side of that boundary
+        cannot be waited for from the other.
+        """
+        # Async and sync calls are tracked apart, since XCCL does not order a sync call after the
+        # async ones.
         self._async: Latest | None = None
         self._sync: Latest | None = None
         self._steps: Latest | None = None
-        """The last step after, until a later call stands for it."""
+        """The latest step after a call, kept until a later call is known to be ordered after it."""
 
     def native(
         self,
@@ -53,7 +59,7 @@ class Order:
         call: Callable[..., Any],
         given: Sequence[Any],
     ) -> Any:
-        """Make a call that needs no repair, with the arguments ``given``, and return its Work."""
+        """Make a call that needs no repair as ``call(*given)``, track it, and return its Work."""
         self.follow_steps(device)
         work = call(*given)
         if is_p2p and not self.covers_sends:
@@ -68,9 +74,11 @@ class Order:
         return self.orders_sends or self.is_batching
 
     def _waited_for_once(self, work: Any) -> Any:
-        """A Work with no future may copy its result at every wait, as gloo's reduce-scatter does.
+        """Wrap a Work that has no future, so that the backend's ``wait`` runs only once.
 
-        The script may have changed that result by the time of our wait, so it gets a Work of ours.
+        Such a Work may copy its result out at every wait, as gloo's reduce-scatter does
+        (gloo-reduce-scatter-no-future). Our later wait would then overwrite whatever the script has
+        written to the result since its own.
         """
         if self.is_batching or Pending([work]).futures() is not None:
             return work
@@ -79,11 +87,12 @@ class Order:
     def remember(
         self, work: Any, device: torch.device, is_async: bool, given: Sequence[Any] = ()
     ) -> None:
-        """Note a call that the backend has been given. It stands for those that it follows.
+        """Track a call that the backend has been given, in place of those it is ordered after.
 
-        With no ``work``, it is on the current stream. ``given``: its arguments, or its tensors.
+        If ``work`` is None, the call is on the current stream. ``given`` holds the call's
+        arguments, or just its tensors.
         """
-        if self.is_batching:  # Only the batch's own Work means anything.
+        if self.is_batching:  # Inside a batch, only the Work of the whole batch can be waited for.
             self._batch_device = device
             self._batch_given += given
             return
@@ -101,34 +110,35 @@ class Order:
             work.after_finish = lambda: self._release(work)
 
     def remember_steps(self, device: torch.device) -> None:
-        """Note that a step after has just been queued on the current stream."""
+        """Record that a fallback's step after has just been queued on the current stream."""
         self._steps = Latest(device)
 
     def end_batch(self, work: Any) -> None:
+        """End a batch, and track its Work as one async call if the batch held any calls."""
         device, given = self._batch_device, self._batch_given
         self._batch_device, self._batch_given, self.is_batching = None, [], False
         if device is not None:
             self.remember(work, device, True, [given])
 
     def _release(self, work: HostWork) -> None:
-        """Let go of a finished Work, which holds a fallback's scratch memory."""
+        """Drop the reference to a finished Work, which holds a fallback's scratch memory."""
         if self._async is not None and self._async.work is work:
             self._async = None
         if self._sync is not None and self._sync.work is work:
             self._sync = None
 
     def follow_steps(self, device: torch.device) -> None:
-        """Put the caller's stream after the last step, if the script has changed streams since."""
+        """Make the current stream wait for the latest step, if that was queued on another one."""
         if self._steps is not None:
             self._notice_a_capture(device)
         if (steps := self._steps) is not None:
             steps.follow()
 
     def wait(self, device: torch.device) -> None:
-        """Put the caller after all the group's calls. That blocks the host where ``wait`` does."""
+        """Wait for the group's tracked calls. This blocks the host if the backend's wait does."""
         self._notice_a_capture(device)
         self.follow_steps(device)
-        # A future's callback may make another call while this thread waits.
+        # This is a loop because a future's callback may make another call while this thread waits.
         while latest := self._async or self._sync:
             latest.follow()
             if self._async is latest:

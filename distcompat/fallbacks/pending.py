@@ -19,18 +19,21 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class Pending:
+    """The calls that a fallback has given the backend, and the steps to run when they finish."""
+
     works: list[Any] = field(default_factory=list)
     """The backend's ``Work`` objects."""
     steps: list[Callable[[], object]] = field(default_factory=list)
-    """Local only: a step never calls the backend."""
+    """The local work to do afterwards, such as a division or a copy. A step never communicates."""
     buffers: list[Tensor] = field(default_factory=list)
-    """What the works and the steps use."""
+    """The tensors that the works and the steps use, kept alive until the steps have run."""
     most_in_flight: float = 1
-    """How many calls the backend can take at once. `NO_LIMIT` if the caller must not wait."""
+    """How many calls the backend can take at once, or `NO_LIMIT` if the caller must not wait."""
     held_back: bool = False
-    """The backend is coalescing, and will not start the calls until that ends."""
+    """Whether the backend is coalescing, and will not start the calls until the batch ends."""
 
     def then(self, step: Callable[[], object]) -> "Pending":
+        """Add a step to run after the backend's calls, and return this object."""
         self.steps.append(step)
         return self
 
@@ -54,7 +57,7 @@ class Pending:
         self.steps, self.buffers = [], []
 
     def is_completed(self) -> bool:
-        """Whether the backend says that `wait` would not block."""
+        """Return whether the backend reports that `wait` would not block."""
         try:
             return all(work.is_completed() for work in self.works)
         except (RuntimeError, AttributeError):  # A backend need not be able to tell.
@@ -68,11 +71,15 @@ class Pending:
             return None
 
     def has_futures_done(self) -> bool:
-        """NCCL's futures are done from the start, since its ``wait`` blocks only a stream."""
+        """Return whether every call has a future, and all of those are done.
+
+        NCCL's futures are done from the start, since its ``wait`` blocks only a stream.
+        """
         futures = self.futures()
         return futures is not None and all(future.done() for future in futures)
 
     def absorb(self, other: "Pending") -> None:
+        """Add another fallback's calls, steps and buffers to these."""
         self.works += other.works
         self.steps += other.steps
         self.buffers += other.buffers
@@ -92,9 +99,10 @@ Send = Callable[[Call], Pending]
 
 
 def together(start: Callable[[T], Pending], items: Iterable[T], in_turn: bool = False) -> Pending:
-    """Start a call for each item, with as many in flight as the backend can take.
+    """Call ``start`` for each item, with as many calls in flight as the backend can take.
 
-    ``in_turn``: finish each before the next, to bound scratch memory, if the caller may wait.
+    With ``in_turn``, each item is finished before the next starts, which bounds scratch memory.
+    That is ignored where the caller must not wait.
     """
     in_flight = Pending()
     for item in items:
@@ -106,7 +114,7 @@ def together(start: Callable[[T], Pending], items: Iterable[T], in_turn: bool = 
 
 
 def cut(tensor: Tensor, piece: slice | None, rows: int = 1) -> Tensor:
-    """The piece of a flat tensor, or of each of its ``rows`` equal parts."""
+    """Return a slice of a flat tensor, or the same slice of each of its ``rows`` equal parts."""
     if piece is None:
         return tensor
     return tensor[piece] if rows == 1 else tensor.view(rows, -1)[:, piece]
@@ -115,11 +123,12 @@ def cut(tensor: Tensor, piece: slice | None, rows: int = 1) -> Tensor:
 def in_pieces(
     length: int, scratch: int, own: int, start: Callable[[slice | None], Pending]
 ) -> Pending:
-    """Work through ``range(length)`` a slice at a time, so that scratch memory stays bounded.
+    """Call ``start`` on one slice of ``range(length)`` at a time, to bound scratch memory.
 
-    All of it at once would take ``scratch`` bytes. A piece may take half the ``own`` bytes of the
-    call's tensors, or 32 MiB. The three numbers must be the same on every rank. The slice is
-    None where one piece does.
+    ``scratch`` is the bytes of scratch memory that the whole call would need, and ``own`` is the
+    bytes in the call's own tensors. A piece may use half of ``own`` or 32 MiB, whichever is more.
+    All three numbers must be the same on every rank. A call that needs at most 32 MiB is not
+    sliced, and ``start`` gets None.
     """
     if scratch <= SCRATCH_BYTES:
         return start(None)

@@ -1,4 +1,7 @@
-"""A call that is wrong above some size, as several below it. Its tensors are flat."""
+"""Splits a call that the backend gets wrong above some size into smaller calls.
+
+The call's tensors must be flat.
+"""
 
 from collections.abc import Callable
 
@@ -16,7 +19,10 @@ _WHOLE_OUTPUT = (Collective.ALL_GATHER_TENSOR, Collective.ALL_TO_ALL_SINGLE)
 
 
 def may_exceed(limits: SizeLimits, call: Call) -> bool:
-    """The same on all members. In an all-to-all, none knows the others' sizes."""
+    """Return whether a call may be over its size limit. Every rank gets the same answer.
+
+    An all-to-all that has a limit always counts, since no rank knows the other ranks' sizes.
+    """
     for cell in call.cells:
         most = limits.longest_part(cell, call.size)
         if most is not None and (
@@ -27,6 +33,7 @@ def may_exceed(limits: SizeLimits, call: Call) -> bool:
 
 
 def _longest(call: Call) -> int:
+    """Return the number of elements in the longest part that this rank sends or receives."""
     if call.collective is Collective.ALL_TO_ALL_SINGLE:
         sides = (call.inputs[0], call.input_splits), (call.outputs[0], call.output_splits)
         return max(max(splits, default=whole.numel() // call.size) for whole, splits in sides)
@@ -36,7 +43,11 @@ def _longest(call: Call) -> int:
 
 
 def below(limits: SizeLimits, send: Send, repaired: Send, call: Call) -> Pending:
-    """``repaired`` sends a call of another kind, through whatever fallback that needs."""
+    """Send a call whole if it is within its size limit, and otherwise in pieces that are.
+
+    For an all-to-all, the ranks first agree on the longest part by an all-reduce. That goes through
+    ``repaired``, which applies whatever fallback the all-reduce needs.
+    """
     most = limits.longest_part(call.cell, call.size)
     if most is None:
         return send(call)
@@ -55,7 +66,7 @@ def below(limits: SizeLimits, send: Send, repaired: Send, call: Call) -> Pending
 
 
 def _piece(call: Call, piece: slice, send: Send) -> Pending:
-    """The same slice of every part. A tensor that holds several parts needs a copy."""
+    """Send the same slice of every part. A tensor that holds several parts needs a copy."""
     part = layout.mapped(call, lambda tensor: tensor[piece])
     copy_back: Callable[[], object] | None = None
     if call.collective in _WHOLE_INPUT:

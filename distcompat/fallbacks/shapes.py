@@ -1,4 +1,4 @@
-"""Whether a call's tensors fit together. A fallback must not make sense of a call that does not."""
+"""Checks that a call's tensors fit together, so that a fallback never accepts an invalid call."""
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ _LISTS = (Collective.ALL_GATHER, Collective.GATHER, Collective.REDUCE_SCATTER, C
 
 
 def check(call: Call) -> None:
-    """Raise before anything has been sent or written."""
+    """Raise `UnsupportedError` if the call is invalid. Nothing has been sent or written yet."""
     for single in call.uncoalesced():
         if problem := _problem(single):
             raise UnsupportedError(
@@ -20,7 +20,11 @@ def check(call: Call) -> None:
 
 
 def is_reshaped(call: Call) -> bool:
-    """Whether the parts are arranged otherwise than alike, or concatenated on dimension 0."""
+    """Return whether a call's parts are stacked or reshaped.
+
+    They are not if a list's tensors all have one shape or differ in size, or if a single tensor
+    holds the parts concatenated on dimension 0.
+    """
     if call.collective in _LISTS:
         shapes = {tensor.shape for tensor in call.tensors}
         return len(shapes) > 1 and len({shape.numel() for shape in shapes}) == 1
@@ -33,13 +37,18 @@ def is_reshaped(call: Call) -> bool:
 
 
 def is_empty(call: Call) -> bool:
-    """Whether nothing moves on any rank. In an all-to-all, a rank sees only its own parts."""
+    """Return whether a call moves no data on any rank.
+
+    An all-to-all never counts as empty, since a rank sees only its own parts. Nor does a send, recv
+    or barrier.
+    """
     if call.collective in (*ALL_TO_ALLS, *POINT_TO_POINT, Collective.BARRIER):
         return False
     return not any(tensor.numel() for tensor in call.tensors)
 
 
 def _problem(call: Call) -> str | None:
+    """Return what is wrong with an uncoalesced call, or None if it is valid."""
     if len({(tensor.dtype, tensor.device) for tensor in call.tensors}) > 1:
         return "all tensors must have one dtype and be on one device"
     if call.peer is not None and not 0 <= call.peer < call.size:

@@ -1,7 +1,7 @@
-"""Staging: a call on tensors that the group has no backend for is made on copies that it has.
+"""Staging: running a call on copies, when the group has no backend for the tensors' device.
 
-The call on the wire stays the same, so members may differ in where their tensors are. Every copy
-blocks the host, so a result that has arrived is there for any stream.
+The backend sees the same call either way, so ranks may keep their tensors on different devices.
+Every copy blocks the host, so any stream can use a result once it has been copied back.
 """
 
 from dataclasses import dataclass
@@ -16,9 +16,14 @@ from distcompat.plan.calls import Call
 
 @dataclass(frozen=True)
 class Target:
+    """The device that a staged call's tensors are copied to."""
+
     device: torch.device
     keeps_strides: bool
-    """For a peer that may run stock torch, which sends a dense tensor's memory as it lies."""
+    """Whether the copy of a dense tensor keeps its strides.
+
+    A peer that runs stock torch sends such a tensor in the order of its memory.
+    """
 
     def blank(self, like: Tensor) -> Tensor:
         with torch.inference_mode(False):  # Another thread may write to it.
@@ -31,7 +36,7 @@ class Target:
         return layout.copy(writable(tensor), self.blank(tensor))
 
     def stage(self, call: Call) -> Call:
-        """Return the same call on copies."""
+        """Return the same call on copies of its tensors on the target device."""
         inputs = list(map(self.copy, call.inputs))
         make = self.copy if call.may_write_a_part else self.blank
         outputs = inputs if call.in_place else list(map(make, call.outputs))
@@ -41,12 +46,15 @@ class Target:
         return call.but(inputs=inputs, outputs=outputs, factor=factor, owns_inputs=True)
 
     def copy_back(self, results: list[Tensor], outputs: list[Tensor]) -> None:
+        """Copy a staged call's results into the script's output tensors."""
         for result, output in zip(results, outputs, strict=True):
             layout.copy(result, writable(output))
-        if not outputs:  # As for any CPU tensor, wait means that it has been sent.
+        # With no copy to block on, block here: on a CPU, wait() means that the data was sent.
+        if not outputs:
             devices.wait_for_stream(self.device)
 
 
 def writable(tensor: Tensor) -> Tensor:
+    """Return an alias of the tensor that can be written to, even if it is an inference tensor."""
     with torch.inference_mode(False):
         return layout.alias(tensor)

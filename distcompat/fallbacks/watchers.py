@@ -1,4 +1,4 @@
-"""Threads that wait for the calls that have no future of their own: one for each queue of calls."""
+"""Background threads that wait for a ``Work`` that has no future, one for each queue of calls."""
 
 import atexit
 import collections
@@ -18,9 +18,14 @@ _queues: dict[Hashable, collections.deque[Callable[[], None]]] = {}
 
 
 def submit(key: Hashable, wait: Callable[[], None]) -> None:
-    """Have ``wait`` called, after the others with this key. It must not raise."""
+    """Call ``wait`` on a background thread, after the earlier ones that have the same key.
+
+    ``wait`` must not raise.
+    """
     if threading.current_thread().name == _NAME:
-        key = object()  # A future's callback has made this call, and may wait for it.
+        # The call comes from a future's callback on a watcher thread, and that callback may wait
+        # for it. Give it a thread of its own, or it could be queued behind its own waiter.
+        key = object()
     with _lock:
         if key not in _queues:
             _queues[key] = collections.deque()
@@ -40,12 +45,12 @@ def _drain(key: Hashable) -> None:
 
 @atexit.register
 def _join() -> None:
-    """Let the watchers run their last callbacks.
+    """Give the watcher threads time to run their last callbacks before the interpreter exits.
 
-    The collectives have been finished by now. A recv may never be, so it gets only a moment.
+    The collectives have finished by now. A recv may never finish, so the wait has a deadline.
     """
-    # A backend's thread wakes its waiter first, and then needs the GIL to free what we gave it:
-    # a callback, or a scratch tensor. To ask for it during the shutdown would abort the process.
+    # A backend's thread wakes its waiter first, and then needs the GIL to free our callback or
+    # scratch tensor. Asking for the GIL during interpreter shutdown would abort the process.
     time.sleep(_FOR_BACKENDS)
     deadline = time.monotonic() + _AT_EXIT
     for thread in threading.enumerate():

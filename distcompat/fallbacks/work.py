@@ -1,4 +1,4 @@
-"""The ``Work`` that a repaired call returns. It answers all that the backend's own Work does."""
+"""The ``Work`` that a repaired call returns, with all the methods of the backend's own."""
 
 import time
 from collections.abc import Callable
@@ -17,7 +17,10 @@ _boxed: set["RepairedWork"] = set()
 
 
 class RepairedWork(Work):
-    """What a subclass does not answer itself is passed on to the backend's last Work."""
+    """The base class of a repaired call's ``Work``.
+
+    Any method that a subclass does not define is forwarded to the backend's last ``Work``.
+    """
 
     def __init__(self, pending: Pending, results: list[Tensor]) -> None:
         super().__init__()
@@ -36,11 +39,13 @@ class RepairedWork(Work):
         return True
 
     def _wait(self, seconds: float) -> None:
-        """Do what ``wait`` does. With no ``seconds``, the group's timeout holds."""
+        """Wait for the call and its steps. If ``seconds`` is 0, the group's timeout applies."""
         raise NotImplementedError
 
     def boxed(self) -> Any:
-        _boxed.add(self)  # The box holds only the C++ half, whose own wait would never return.
+        # Keep this object alive. The box holds only its C++ half, whose own wait would never
+        # return.
+        _boxed.add(self)
         return super().boxed()
 
     def result(self) -> list[Tensor]:
@@ -54,13 +59,15 @@ class RepairedWork(Work):
         self.wait()
 
     def __getattr__(self, name: str) -> Any:
-        """Pass on what only this backend's Work has."""
+        """Forward an attribute that only this backend's ``Work`` has."""
         if name == "pending" or not self.pending.works:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.pending.works[-1], name)
 
 
 def _passed_on(name: str) -> property:
+    """Return a property that reads ``name`` from the backend's last ``Work``, if there is one."""
+
     def get(work: RepairedWork) -> Any:
         works = work.pending.works
         return getattr(works[-1] if works else super(RepairedWork, work), name)
@@ -74,17 +81,17 @@ for _name in vars(Work).keys() - vars(RepairedWork).keys() - {"unbox", "_pybind1
 
 
 class QueuedWork(RepairedWork):
-    """For an accelerator's call of which everything has been queued, so that no step is left."""
+    """The ``Work`` of a call on an accelerator whose steps, if any, are all queued on a stream."""
 
     def __init__(self, pending: Pending, results: list[Tensor]) -> None:
-        """For a call with no step after. Waiting for it is waiting for the backend."""
+        """Wrap a call that has no step after it, so that ``wait`` only waits for the backend."""
         super().__init__(pending, results)
         self._needs_waiting = True
         self._end: tuple[Any, Any, torch.device] | None = None
 
     @classmethod
     def that_is_over(cls, pending: Pending, results: list[Tensor]) -> "QueuedWork":
-        """For a call that has finished, or a sync call on the caller's stream."""
+        """Return the Work of a call that has finished, or of a sync call on the caller's stream."""
         work = cls(pending, results)
         work._needs_waiting = False
         return work
@@ -93,7 +100,7 @@ class QueuedWork(RepairedWork):
     def up_to_now(
         cls, pending: Pending, results: list[Tensor], stream: Any, device: torch.device
     ) -> "QueuedWork":
-        """For a call that ends with what has been queued on ``stream`` so far."""
+        """Return a Work that completes when all that is now queued on ``stream`` has run."""
         work = cls.that_is_over(pending, results)
         work._end = stream.record_event(), stream, device
         return work
@@ -119,7 +126,7 @@ class QueuedWork(RepairedWork):
         if futures and not _has_failed(futures[-1]):
             last: Future[Any] = futures[-1]
             return last.then(lambda done: (done.value(), results)[1])  # value() raises its error.
-        if self._needs_waiting:  # The backend has no future that will do.
+        if self._needs_waiting:  # The backend has no usable future, so wait now and make one.
             self.wait()
             device = results[0].device
             if (stream := devices.current_stream(device)) is not None:
@@ -136,7 +143,11 @@ class QueuedWork(RepairedWork):
 
 
 def _has_failed(future: Future[Any]) -> bool:
-    """NCCL's future of a sound gather fails from the start on every rank but the root."""
+    """Return whether a future has already completed with an error.
+
+    On every rank but the root, NCCL's future for a gather holds an error from the start, although
+    the gather succeeds.
+    """
     try:
         if future.done():
             future.value()

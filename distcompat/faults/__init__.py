@@ -1,1 +1,1 @@
-"""What is known of each backend beforehand: the catalogue of faults, and the table of traits."""
+"""What is known of each backend before any probe: its faults, and how it must be handled."""

@@ -1,4 +1,4 @@
-"""The catalogue: faults that a probe cannot see, or that decide when there was no probe."""
+"""The catalogue of known faults, which covers what the probe cannot see or has not tried."""
 
 from collections.abc import Collection, Iterable
 
@@ -47,7 +47,11 @@ def hangs(situations: Collection[Situation]) -> list[Fault]:
 def judge(
     cells: Iterable[Cell], measured: Verdicts, situations: Collection[Situation]
 ) -> dict[Cell, Verdict]:
-    """The verdict on each cell: as measured, unless a fault of any situation overrules it."""
+    """Return each cell's verdict: the measured one, unless a known fault overrules it.
+
+    A fault that affects any of the situations makes an untested cell distrusted. A cell that passed
+    the probe is distrusted only for a fault that escapes the probe.
+    """
     covering = [(fault, fault.covers) for fault in affecting(situations) if fault.covers]
     applying = {
         Status.UNTESTED: covering,
@@ -64,7 +68,7 @@ def judge(
 
 
 def cleared(verdicts: Verdicts, situation: Situation) -> set[str]:
-    """The ids of the faults that may apply, but whose every call has been judged native."""
+    """Return the ids of the faults that may apply, but whose calls have all been judged native."""
     ids = set()
     for fault in BY_ID.values():
         if fault.covers and fault.may_affect(situation):
@@ -75,9 +79,10 @@ def cleared(verdicts: Verdicts, situation: Situation) -> set[str]:
 
 
 def sure_gaps(cells: Iterable[Cell], situation: Situation) -> dict[Cell, Verdict]:
-    """The verdicts for a group whose members never agreed, where a peer may run stock torch.
+    """Return the verdicts for a group whose ranks have not agreed on a plan.
 
-    A transposed tensor is never a sure gap: it arrives whole if the peer has the same strides.
+    A peer may run stock torch there, so a cell is distrusted only if it is certain to fail. A
+    transposed tensor never is, since it arrives intact if the peer has the same strides.
     """
     sure = [fault for fault in BY_ID.values() if fault.is_sure(situation)]
     verdicts = dict.fromkeys(cells, UNTESTED)

@@ -1,4 +1,4 @@
-"""The sets of calls that several vendors' faults cover."""
+"""Predicates on cells, shared by the ``covers`` fields of several vendors' faults."""
 
 from collections.abc import Callable, Collection
 
@@ -38,7 +38,7 @@ def float8_reductions(cell: Cell) -> bool:
 
 
 def scaling_reduce_scatters(cell: Cell) -> bool:
-    """Those with AVG or PREMUL_SUM on floating-point numbers."""
+    """Match reduce-scatters with AVG or PREMUL_SUM on floating-point or complex numbers."""
     return (
         cell.collective in REDUCE_SCATTERS
         and cell.op in (Op.AVG, Op.PREMUL_SUM)
@@ -51,7 +51,7 @@ def is_integer(cell: Cell) -> bool:
 
 
 def collectives(*wanted: Collective) -> Covers:
-    """With any op and dtype. A tensor trait is a cell of its own, and is not among them."""
+    """Match these collectives with any op and dtype, but not their cells that have a trait."""
     return lambda cell: cell.collective in wanted and cell.trait is None
 
 

@@ -1,4 +1,4 @@
-"""What a known fault looks like, and the situation that it is judged against."""
+"""The description of a known fault, and of the situation that it is matched against."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from distcompat.plan.fallback_names import Fallback
 
 
 class Evidence(Name):
-    """From strongest to weakest."""
+    """How a fault is known, in order from the strongest evidence to the weakest."""
 
     REPRODUCED = "reproduced"
     MOCK = "reproduced in torch's own code, on a mock of CUDA and NCCL"
@@ -21,7 +21,10 @@ class Evidence(Name):
 
 
 class Condition(Name):
-    """What a fault needs besides the versions. Each value completes "who is affected"."""
+    """What a fault needs in order to occur, besides the versions.
+
+    Each value is a phrase that ends the description of who is affected.
+    """
 
     ONE_RANK = "in a group of one rank"
     SUBGROUP = "in a subgroup"
@@ -34,17 +37,17 @@ class Condition(Name):
     CPU_TENSORS = "when a collective is given CPU tensors"
     NN_FUNCTIONAL = "when torch.distributed.nn.functional is used on a subgroup"
     SETTING = "with a setting"
-    """The fault's ``setting`` says which."""
+    """The fault's ``setting`` field describes the setting."""
 
 
 class Situation(NamedTuple):
-    """A backend on a device type, with the versions beneath it."""
+    """A backend on a device type, with the versions of the libraries that it runs on."""
 
     backend: str
     device: str
     versions: Versions
     conditions: frozenset[Condition] = frozenset()
-    """Those known to hold."""
+    """The conditions that are known to hold."""
 
 
 class Span(NamedTuple):
@@ -74,6 +77,8 @@ class Span(NamedTuple):
 
 
 class Mismatch(NamedTuple):
+    """Matches when a component was built for a release of torch other than the installed one."""
+
     component: Component
 
     def holds(self, versions: Versions) -> bool:
@@ -85,13 +90,15 @@ class Mismatch(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Fault:
+    """One entry in the catalogue: the symptom, who is affected, the cure and the source."""
+
     id: str
-    """Stable: reports and users' scripts hold it."""
+    """The fault's name. Never change one, since reports and users' scripts contain it."""
     symptom: str
     errors: tuple[str, ...] = ()
-    """Literal parts of the messages. A silent fault has none."""
+    """Literal parts of the fault's error messages. A silent fault has none."""
     backends: tuple[str, ...] = ()
-    """Empty: any."""
+    """The backend families that have the fault. Empty means every backend."""
     device: str = ""
     versions: tuple[Span | Mismatch, ...] = ()
     when: Condition | None = None
@@ -101,26 +108,28 @@ class Fault:
     link: str
     evidence: Evidence
     covers: Callable[[Cell], bool] | None = field(default=None, compare=False)
-    """The calls to distrust, so that they get a fallback."""
+    """Returns whether the fault affects a cell. Such cells are distrusted, and get a fallback."""
     escapes_probe: bool = False
-    """A passing probe does not clear it. Other faults count only where there was no probe."""
+    """Whether the fault applies even if the probe passes. Others apply only to untested cells."""
     sure_on: tuple[Span, ...] | None = None
-    """The versions on which every call that it covers fails, whatever the size, the hardware or the
-    peer; empty for all that it affects. Only then is it repaired on a group with no agreement.
+    """The versions on which every covered call fails, whatever the size, hardware or peer.
+
+    An empty tuple means all the affected versions, and None means none. Only on these versions is
+    the fault repaired on a group whose ranks have not agreed on a plan.
     """
     is_unsafe_to_try: bool = False
-    """A trial could end the job, so not even the doctor makes one."""
+    """Whether trying a covered call could end the job. If so, not even the doctor tries one."""
     patch: Fallback | None = None
-    """What repairs it, if that is not a fallback for the calls that it covers."""
+    """The patch that repairs the fault, if the repair is not a fallback for the covered calls."""
     warns: bool = False
-    """Nothing repairs it, and it hangs a job or corrupts it, so distcompat says so."""
+    """Whether to warn of the fault, because it hangs or corrupts a job and nothing repairs it."""
     hangs: bool = False
-    """It can hang ranks whose calls match, so the watch names it when that happens."""
+    """Whether the fault can hang ranks whose calls match. The watch names it in such a hang."""
     silent: bool | None = None
-    """Overrules `is_silent`: for a crash or a slowness, or a fault that only some calls refuse."""
+    """Overrides `is_silent`, as for a crash, a slowdown, or a fault that only sometimes raises."""
 
     def may_affect(self, situation: Situation) -> bool:
-        """Whether it does if its condition holds."""
+        """Return whether the backend, device and versions match, ignoring the fault's condition."""
         return (
             (not self.backends or family(situation.backend) in self.backends)
             and self.device in ("", situation.device)
@@ -133,6 +142,7 @@ class Fault:
         )
 
     def is_sure(self, situation: Situation) -> bool:
+        """Return whether every call that the fault covers is certain to fail in this situation."""
         return (
             self.sure_on is not None
             and self.affects(situation)
@@ -141,7 +151,7 @@ class Fault:
         )
 
     def is_certain(self, situation: Situation) -> bool:
-        """Whether the versions that it depends on could be read."""
+        """Return whether all the versions that the fault depends on could be read."""
         return all(release(situation.versions.get(part.component, "")) for part in self.versions)
 
     @property
@@ -150,16 +160,20 @@ class Fault:
 
     @property
     def is_silent(self) -> bool:
-        """Whether it gives wrong values with no error. One with no message and no hang does."""
+        """Whether the fault gives wrong values with no error.
+
+        Unless ``silent`` says otherwise, that is assumed of a fault with no message and no hang.
+        """
         return not (self.errors or self.hangs) if self.silent is None else self.silent
 
     @property
     def is_torchs_own(self) -> bool:
-        """Whether it lies in a feature of torch, whatever the backend and other packages are."""
+        """Whether the fault is in torch itself, whatever the backend and other packages are."""
         return not self.backends and all(v.component is Component.TORCH for v in self.versions)
 
     @property
     def affected(self) -> str:
+        """A phrase that says who is affected, such as "gloo, with torch below 2.8"."""
         backend = (
             f"{' or '.join(self.backends) or 'any backend'}{self.device and ' on '}{self.device}"
         )

@@ -1,4 +1,7 @@
-"""gloo's faults. Where the release of a fix is not known, it counts from the next one in CI."""
+"""The faults of gloo.
+
+Where the release that fixed a fault is unknown, ``fixed`` is the next release that CI tests.
+"""
 
 from distcompat.environment.components import Component
 from distcompat.faults import coverage, cures
@@ -26,7 +29,10 @@ _SINGLE_GATHERS = (Collective.ALL_GATHER_TENSOR, Collective.ALL_GATHER_TENSOR_CO
 
 
 def _is_unmapped(cell: Cell) -> bool:
-    """Send and recv move any dtype, and torch views complex numbers as real."""
+    """Match a call on a dtype that gloo lacks.
+
+    Send and recv move any dtype, and torch views complex numbers as real, so those are left out.
+    """
     return (
         cell.dtype is not None
         and cell.dtype not in coverage.COMMON_DTYPES

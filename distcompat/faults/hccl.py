@@ -15,7 +15,8 @@ _GAUDI = (
 )
 _HCCL = ("hccl",)
 
-# Ascend backports fixes as post-releases, so `fixed` is the first line that has one throughout.
+# Ascend backports fixes as post-releases, so `fixed` is the first release that has the fix in all
+# its builds.
 FAULTS = (
     Fault(
         id="hccl-no-premul-sum",
@@ -38,7 +39,7 @@ FAULTS = (
         link=_SOURCE,
         evidence=Evidence.SOURCE,
         covers=coverage.ops(Op.PREMUL_SUM),
-        escapes_probe=True,  # Its factors are Python floats.
+        escapes_probe=True,  # The probe's factors are Python floats, never tensors.
     ),
     Fault(
         id="hccl-no-avg",

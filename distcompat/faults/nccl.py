@@ -17,7 +17,10 @@ def _is_integer_avg(cell: Cell) -> bool:
 
 
 def _loses_its_tail(cell: Cell) -> bool:
-    """In place, AVG over one rank has nothing to write; and on integers it is a plain copy."""
+    """Match the calls that lose the end of their tensor in a group of one rank.
+
+    AVG is safe in place, where it has nothing to write, and on integers, where it is a plain copy.
+    """
     return cell.op is Op.PREMUL_SUM or coverage.scaling_reduce_scatters(cell)
 
 
@@ -225,7 +228,8 @@ FAULTS = (
         symptom="On gfx950, Direct ReduceScatter returns the SUM for AVG and PREMUL_SUM. RCCL "
         "picks that path by size and topology. The fix dates from August 2026.",
         backends=_NCCL,
-        # The path came with 2.28.3, but two ROCm releases share that number, and SUM costs no more.
+        # The path came with RCCL 2.28.3, but two ROCm releases share that number and the fallback
+        # to SUM costs no more, so every version counts.
         versions=(Span(Component.RCCL),),
         cure=cures.FORCE_SUM,
         link="https://github.com/ROCm/rocm-systems/pull/10322",

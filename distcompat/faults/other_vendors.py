@@ -1,4 +1,7 @@
-"""The faults of TorchTPU, native Neuron, MUSA and MLU. Their other calls are tried before use."""
+"""The faults of TorchTPU, native Neuron, MUSA and MLU.
+
+These lists are not complete, so any other call on these backends is tried before its first use.
+"""
 
 from distcompat.environment.components import Component
 from distcompat.faults import coverage, cures

@@ -1,6 +1,8 @@
-"""How each backend must be handled. The engine asks this table, and never a backend's name.
+"""The table of how each backend must be handled.
 
-Every trait is stated here. None follows from a backend's being named in some fault.
+Code elsewhere asks this table about a backend's behaviour, and tests a backend's name only to work
+around something that is peculiar to that backend. Every trait is stated here: none is derived from
+the catalogue of faults.
 """
 
 from collections.abc import Mapping
@@ -12,62 +14,77 @@ from distcompat.plan.cells import COALESCED_GATHERS, Collective
 
 @dataclass(frozen=True, kw_only=True)
 class BackendTraits:
-    """The defaults are what is assumed of a backend that nobody has listed."""
+    """How one backend behaves. The defaults are what we assume of a backend that is not listed."""
 
     family: str = ""
-    """The name under which the catalogue lists its faults, if that is not its own."""
+    """The name under which the catalogue lists the backend's faults, if that is not its own name.
+    """
     device: str = ""
-    """The device type that a job uses it for, where that is always the same."""
+    """The device type that jobs use the backend for, if that is always the same."""
     libraries: tuple[Component, ...] = ()
-    """What it runs on besides torch, the collective library first."""
+    """The libraries that the backend runs on besides torch, with the collective library first."""
     plugins: tuple[str, ...] = ()
-    """The modules that register it. With none of them installed, a stack lacks it."""
+    """The modules that register the backend. If none is installed, the backend is not available."""
     moves_data: bool = True
     is_traced: bool = False
-    """Its calls are traced into a graph, so all of ``xla/`` takes the place of the rest."""
+    """Whether calls are traced into a graph. If so, ``xla/`` probes and repairs them instead."""
     is_reconfigurable: bool = False
-    """One group object serves other members as the job goes on, so only ``attach`` can vouch."""
+    """Whether a group's ranks can change during the job. Only ``attach`` probes such a group."""
     is_called_directly: bool = False
-    """Its vendor replaces some of ``torch.distributed``'s functions with calls of the backend."""
+    """Whether the vendor replaces some ``torch.distributed`` functions with direct backend calls.
+    """
     has_store: bool = True
     sees_closed_connections: bool = False
-    """A recv from a peer that has died raises at once."""
+    """Whether a recv from a peer that has died raises at once."""
     counts_calls: bool = False
-    """Its sequence number moves alike on all members with each collective, from C++ too."""
+    """Whether its sequence number counts every collective, C++'s too, equally on all ranks."""
     aborts_on_a_longer_message: bool = False
+    """Whether the process aborts when a peer sends more data than this rank expects."""
 
     probes_privately: bool = False
-    """A second group is harmless, and takes hundreds of calls at once. Others probe in place."""
+    """Whether to probe on a second, private group. Other backends are probed on the job's own.
+
+    A second group must be harmless on this backend, and must take hundreds of calls at once.
+    """
     connects_at_creation: bool = False
-    """For CPU tensors. If it serves no other device, that is assumed."""
+    """Whether a new group connects at once for CPU tensors. Assumed if it serves only the CPU."""
     catalogue_decides: bool = False
-    """For the calls that the probe leaves out. Otherwise each is tried before its first use."""
+    """Whether the catalogue judges the calls that the probe leaves out.
+
+    If not, each such call is tried just before the job first makes it.
+    """
     first_call_needs_all_ranks: bool = False
-    """It sets up its transport with a process's first group: oneccl-first-call-on-a-subgroup."""
+    """Whether a process's first group sets up the transport (oneccl-first-call-on-a-subgroup)."""
     skip_risky: bool = False
-    """Even on a CPU, the doctor leaves out the calls that have hung or crashed accelerators."""
+    """Whether the doctor skips calls that have hung or crashed accelerators, even on a CPU."""
     aborts_on_refusal: bool = False
-    """So not even the doctor tries what the catalogue distrusts."""
+    """Whether an unsupported call aborts. If so, not even the doctor tries a distrusted call."""
     not_probed_at_init: tuple[Collective, ...] = ()
 
     most_in_flight: int = 1
-    """For one fallback. See mooncake-two-calls-in-flight and oneccl-many-calls-in-flight."""
+    """How many calls one fallback may have in flight at once.
+
+    See mooncake-two-calls-in-flight and oneccl-many-calls-in-flight.
+    """
     orders_calls: bool = True
-    """A group's calls run one after another, so a script may chain them with no wait between."""
+    """Whether a group's calls run one after another, so that a script can chain them unwaited."""
     orders_sync_calls: bool = False
-    """So do its sync calls, whatever their streams. XCCL does not put those after async ones."""
+    """Whether sync calls are in that order too, on any stream. XCCL's can overtake async ones."""
     wait_blocks_host: bool | None = None
-    """For an accelerator's tensors. None: it does unless a call's future is done from the start."""
+    """Whether ``wait`` blocks the host for tensors on an accelerator.
+
+    None means that we assume so, unless the call's future is done from the start.
+    """
     blocking_variables: tuple[str, ...] = ()
-    """Any of these makes ``wait`` block the host."""
+    """The environment variables that, when on, make ``wait`` block the host."""
     runs_callbacks_first: bool = False
-    """It runs a future's callbacks before it wakes a waiter or makes a call that must follow."""
+    """Whether a future's callbacks run before a waiter wakes or a call that must follow starts."""
     reduce_scatter_copies: bool = False
-    """Its reduce-scatter is an all-reduce of a copy of the input, which ``wait`` copies out of."""
+    """Whether reduce-scatter all-reduces a copy of the input, and ``wait`` copies the part out."""
 
     @property
     def divides_first(self) -> bool:
-        """Whether a step after the sum would cost an async AVG its overlap."""
+        """Whether AVG should divide before the sum, since a step after would lose its overlap."""
         return self.orders_calls and not self.runs_callbacks_first
 
     def is_in_blocking_mode(self, env: Mapping[str, str]) -> bool:
@@ -197,4 +214,5 @@ def is_listed(backend: str) -> bool:
 
 
 def family(backend: str) -> str:
+    """Return the name under which the catalogue lists a backend's faults."""
     return traits_of(backend).family or backend

@@ -24,7 +24,8 @@ FAULTS = (
         link=f"{_NEURON}/1107",
         evidence=Evidence.REPORT,
         covers=lambda cell: cell.trait is TensorTrait.SUBGROUP,
-        escapes_probe=True,  # So that a real run has the graphs of neuron_parallel_compile.
+        # Always repaired, so that a real run has the same graphs that neuron_parallel_compile saw.
+        escapes_probe=True,
     ),
     Fault(
         id="neuron-permute-as-all-reduce",

@@ -1,1 +1,1 @@
-"""What happens to each new group (check in, probe, plan, patch), and what is kept about it."""
+"""Sets up each new process group (check in, probe, plan, patch), and keeps its state."""

@@ -1,8 +1,8 @@
-"""The backend that a new group gets, where this build lacks the one that the script names.
+"""Chooses another backend for a new group when this build lacks the one that the script names.
 
-A rank with no accelerator keeps torch's error, unless it has asked otherwise. Scripts and
-frameworks choose their device apart from the backend, and take a "nccl" that starts for proof of a
-GPU. On a CPU, transformers' Trainer would go on without DDP, and train another model on each rank.
+A rank with no accelerator keeps torch's error, unless the user has asked for the swap. Scripts and
+frameworks choose their device separately, and take a "nccl" that starts as proof of a GPU. On a
+CPU, transformers' Trainer would go on without DDP, and train a different model on each rank.
 """
 
 import contextlib
@@ -31,7 +31,10 @@ _begun_by_init: "weakref.WeakSet[process_groups.Group]" = weakref.WeakSet()
 
 @contextlib.contextmanager
 def with_own_device() -> Iterator[None]:
-    """Any backend may serve the job that begins here, as the script is told which device to use."""
+    """Allow any backend to stand in for a missing one, in the job that begins in this block.
+
+    ``init()`` uses this. The swap is safe there because it also tells the script its device.
+    """
     token = _is_in_init.set(True)
     try:
         yield
@@ -42,6 +45,7 @@ def with_own_device() -> Iterator[None]:
 
 
 def choose(services: "Services", request: Request) -> Request:
+    """Return the request for a new group, with a backend and ``device_id`` that can work here."""
     skip = services.settings().skip
     if services.settings().observe:
         return request
@@ -55,7 +59,7 @@ def choose(services: "Services", request: Request) -> Request:
 
 
 def has_accelerator() -> bool:
-    """Whether this rank has a device of the kind that frameworks train on. MPS is not one."""
+    """Return whether this rank has a device that frameworks train on. MPS does not count."""
     return placement.best_device() in devices.built_accelerators()
 
 
@@ -66,6 +70,10 @@ def _may_swap() -> bool:
 
 
 def _on_this_build(services: "Services", request: Request) -> Request:
+    """Replace the request's missing backends with this build's own, and warn of it.
+
+    Where the swap is not allowed, the request gets advice to add to torch's error instead.
+    """
     asked = intel.existing(request.backend, services.warn)
     found = backend_names.of_this_build(asked)
     if found == request.backend:
@@ -92,7 +100,10 @@ def _on_this_build(services: "Services", request: Request) -> Request:
 
 
 def _with_a_store(request: Request) -> Request:
-    """For MPI, torch has left the ranks to the MPI library and has made no rendezvous."""
+    """Return the request with a store, rank and size, for a backend that stands in for MPI.
+
+    For MPI, torch leaves the ranks to the MPI library and makes no rendezvous.
+    """
     rendezvous.fill(os.environ)
     store, rank, size = process_groups.default_store(request.timeout or timedelta(minutes=30))
     return request._replace(size=size, rank=rank, store=store)

@@ -1,8 +1,8 @@
-"""What becomes of a group's repairs when it is shrunk, split, merged or reconfigured.
+"""Gives a group its new state when it is shrunk, split, merged or reconfigured.
 
-The members of a shrunk or split group have agreed already, so nothing is sent. Others may join in a
-merge or a reconfiguration. If all turn out to have distcompat they check in, and if not, the group
-gets the repairs that need no agreement.
+The ranks of a shrunk or split group have agreed already, so nothing is sent. New ranks may join in
+a merge or a reconfiguration. If they all turn out to have distcompat they check in, and if not, the
+group gets only the repairs that need no agreement.
 """
 
 import contextlib
@@ -24,22 +24,29 @@ _UNAGREED = (
 
 
 def begin(groups: GroupSetup, change: Change) -> None:
+    """Prepare for a change, just before torch makes it.
+
+    Before a merge or a reconfiguration, this rank counts itself in the store as having distcompat.
+    """
     registry = groups.services.registry
     state = registry.state_of(change.parent)
     if change.parent is process_groups.default_group():
-        for group in process_groups.live_groups():  # While their ranks are still of this world.
+        # Adopt every group now, while its ranks still refer to this default group.
+        for group in process_groups.live_groups():
             registry.state_of(group)
     if state is None or not state.backends:
-        return  # It is detached, or only other groups are attached.
+        return  # The group is detached, or only other groups are attached.
     if isinstance(change, Narrowing):
-        if change.ends_parent:  # Its last checks would wait for the members that have left.
+        if change.ends_parent:  # Its last checks would wait for the ranks that have left.
             state.verifiers = {}
     elif change.store is not None and state.plans:
-        with contextlib.suppress(RuntimeError):  # If that matters, the change itself will say so.
+        # If the store has failed and that matters, the change itself will raise.
+        with contextlib.suppress(RuntimeError):
             change.store.add("members", 1)
 
 
 def end(groups: GroupSetup, group: Group, change: Change) -> None:
+    """Set up the group that results from a change, just after torch has made it."""
     services = groups.services
     state = services.registry.bound(change.parent)
     if state is None:
@@ -51,7 +58,7 @@ def end(groups: GroupSetup, group: Group, change: Change) -> None:
     elif isinstance(change, Regrouping) and state.plans and _all_came(group, change):
         try:
             _check_in(groups, group, change)
-        except BaseException:  # A member has died, and the job will reconfigure the group again.
+        except BaseException:  # A rank has died, and the job will reconfigure the group again.
             _leave_unagreed(services, group)
             raise
     elif _leave_unagreed(services, group).plans:
@@ -68,6 +75,7 @@ def _leave_unagreed(services: Services, group: Group) -> GroupState:
 def _inherit(
     groups: GroupSetup, group: Group, change: Narrowing, parent: GroupInfo, agreement: Agreement
 ) -> None:
+    """Give a shrunk or split group its parent's agreement, without communicating."""
     is_world, kept = group is process_groups.default_group(), change.kept
     if kept[group.rank()] != parent.rank:  # Some releases sort the ranks of a split.
         kept = sorted(kept)
@@ -86,7 +94,8 @@ def _inherit(
     if not is_world:
         groups.inherit(group, info, agreement)
         return
-    # torch gives it the old world's store, and a name that may differ between its members.
+    # torch gives a shrunk default group the old store, and a name that may differ between ranks. So
+    # choose a prefix that all of them can compute.
     prefix = f"distcompat/shrunk/{kept[0]}/{len(kept)}"
     store = process_groups.prefixed(prefix, process_groups.store(group))
     job = groups.services.start_job(change.parent, store)
@@ -94,9 +103,9 @@ def _inherit(
 
 
 def _all_came(group: Group, change: Regrouping) -> bool:
-    """Whether every member has counted itself in. The first to ask decides for all.
+    """Return whether every rank has counted itself in `begin`. The first to ask decides for all.
 
-    Nobody has to wait, since gloo and NCCL end a change only once every member has begun it.
+    No rank has to wait, since gloo and NCCL finish a change only once every rank has begun it.
     """
     with contextlib.suppress(RuntimeError):  # The store's host may have left.
         if change.store is not None:
@@ -106,6 +115,7 @@ def _all_came(group: Group, change: Regrouping) -> bool:
 
 
 def _check_in(groups: GroupSetup, group: Group, change: Regrouping) -> None:
+    """Set up a merged or reconfigured group as a new one, with a check-in."""
     if group is process_groups.default_group():
         process_groups.changed_members[group] = list(range(group.size()))
         groups.services.start_job(group, change.store)

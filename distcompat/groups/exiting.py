@@ -1,4 +1,4 @@
-"""Running a last step as a rank exits, and giving the process a failing status from there."""
+"""Runs a last step as a rank exits, and can make the process exit with a failing status."""
 
 import atexit
 import contextlib
@@ -13,11 +13,11 @@ from collections.abc import Callable
 from distcompat.intercept.ledger import Ledger, Patch
 
 _LAST = -1000
-"""A priority below those of multiprocessing's own finalizers."""
+"""A priority that makes our finalizer run after multiprocessing's own."""
 
 
 def at_exit(ledger: Ledger, reason: str, step: Callable[[], None]) -> None:
-    """Have ``step`` run once, after the script's threads have ended, and in no forked child."""
+    """Run ``step`` once at exit, after the script's threads have ended, and in no forked child."""
     pid, has_run = os.getpid(), False
     key = __name__, reason, pid  # A forked child may become a rank of its own.
     if key in ledger:
@@ -29,7 +29,8 @@ def at_exit(ledger: Ledger, reason: str, step: Callable[[], None]) -> None:
             return
         has_run = True
         if not is_failing():
-            # multiprocessing would do this next. A thread may yet make calls, as async_save's does.
+            # Join the script's threads now, which multiprocessing would do only after us. One may
+            # still make collectives, as the thread of async_save does.
             threading._shutdown()  # type: ignore[attr-defined]
         step()
 
@@ -44,13 +45,13 @@ def at_exit(ledger: Ledger, reason: str, step: Callable[[], None]) -> None:
 
 
 def is_exiting() -> bool:
-    """Whether the script has ended, so that an error would be printed and then ignored."""
+    """Return whether the script has ended, so that an error would only be printed and ignored."""
     main = threading.main_thread()
     return threading.current_thread() is main and not main.is_alive()
 
 
 def is_failing() -> bool:
-    """Whether this rank is handling an error, or has ended with one."""
+    """Return whether this rank is handling an error, or has ended with one."""
     error = sys.exc_info()[1]
     if isinstance(error, SystemExit):
         return bool(error.code)
@@ -75,7 +76,7 @@ def fail() -> None:
 
 
 def _is_forked() -> bool:
-    """Then multiprocessing is about to call ``os._exit`` itself."""
+    """Return whether multiprocessing forked this process, and so will end it by ``os._exit``."""
     if multiprocessing.parent_process() is None:
         return False
     method = getattr(multiprocessing.current_process(), "_start_method", None)

@@ -1,7 +1,7 @@
-"""Settling the last checks as the ranks part: in ``destroy_process_group``, or at exit.
+"""Finishes the last verification checks in ``destroy_process_group``, or at exit.
 
-Stock torch waits for nobody there. So the members first meet in the store, and make no collective
-unless all have come. Every wait has a deadline, and only a wrong result is an error.
+Stock torch waits for no other rank at those points. So the ranks first meet in the store, and make
+no collective unless all have arrived. Every wait has a deadline, and only a wrong result raises.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from distcompat.probe.interruptible import Interruptible
 from distcompat.verify.verifier import Verifier
 
 _PATIENCE = 30.0
-"""Seconds to wait for the other members, and then again for the checks."""
+"""The seconds to wait for the other ranks, and then again for the checks."""
 _FOR_AN_ANSWER = 5.0
 """Seconds after which the store counts as frozen."""
 
@@ -36,9 +36,9 @@ def groups_made_by_torch() -> list[Group]:
 
 
 def before_destroying(services: Services, group: Group | None) -> None:
-    """Settle the checks of the groups that ``destroy_process_group(group)`` is about to destroy.
+    """Finish the checks of the groups that ``destroy_process_group(group)`` is about to destroy.
 
-    This may raise `WrongResultError`, and the caller must then destroy them all the same.
+    This may raise `WrongResultError`, and the caller must still destroy the groups if it does.
     """
     if (world := process_groups.default_group()) is None:
         return
@@ -52,6 +52,7 @@ def before_destroying(services: Services, group: Group | None) -> None:
 
 
 def at_exit(services: Services) -> None:
+    """Finish the checks of torch's groups, and warn if an attached group has some left."""
     before_destroying(services, None)
     attached = (g for g in process_groups.live_groups() if not process_groups.is_made_by_torch(g))
     if any(verifying.unsettled(services.registry, attached)) and not exiting.is_failing():
@@ -59,6 +60,7 @@ def at_exit(services: Services) -> None:
 
 
 def _part(services: Services, world: Group, leaving: Group) -> None:
+    """Meet the other ranks in the store, and settle each group whose ranks have all arrived."""
     groups = groups_made_by_torch()
     for live in groups:  # The creation of those from split_group was not seen.
         services.job.name(live, "split")
@@ -83,6 +85,7 @@ def _part(services: Services, world: Group, leaving: Group) -> None:
 def _settle(
     services: Services, group: Group, state: GroupState, verifier: Verifier
 ) -> WrongResultError | None:
+    """Finish one verifier's checks under a deadline, and return its wrong result if it has one."""
     deadline = Deadline(stall=_PATIENCE)
     link = verifying.link_for(services.methods.send, group, state, verifier)
 
@@ -111,12 +114,15 @@ def _warn(services: Services, cause: str, cure: str = "distcompat.check() on all
 
 
 class _Meetings:
-    """One job's use of its store. Once that has frozen, nothing waits for it again."""
+    """One job's meetings in its store. Once the store has frozen, nothing waits for it again."""
 
     def __init__(self) -> None:
         self._calls = Interruptible()
         self._held: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
-        """How many each group has had. An exit handler may make more calls, and destroy it."""
+        """How many meetings each group has had.
+
+        There can be several, since an exit handler may make more calls and then destroy the group.
+        """
         self._has_left = False
 
     def close(self) -> None:
@@ -125,12 +131,15 @@ class _Meetings:
     def all_come(
         self, services: Services, group: Group, state: GroupState, deadline: float | None
     ) -> bool:
-        """With no ``deadline``, this member declines for all."""
+        """Return whether all the group's ranks arrive by the deadline, with equal call counts.
+
+        If ``deadline`` is None this rank declines, which makes the answer False for every rank.
+        """
         if (key := _key_of(state)) is None:
             return deadline is not None and not _is_mpi_finalized()  # MPI's ranks all end together.
         held = self._held.get(group, 0)
         store = process_groups.prefixed(f"{key}/{held}", services.job.store_for(group))
-        # Members that have made different numbers of calls could not settle them.
+        # Ranks that have made different numbers of calls cannot settle them.
         calls, size = "/".join(str(v.calls) for v in state.verifiers.values()), group.size()
         own = stores.padded(calls.encode())
         first = self._ask(lambda: bytes(store.compare_set("calls", "", own)).decode().strip())
@@ -142,7 +151,7 @@ class _Meetings:
         return have_come
 
     def leave(self, services: Services, world: Group, deadline: float | None) -> None:
-        """Where rank 0 hosts the store, it stays until the others have had their meetings."""
+        """Leave the store. If rank 0 hosts it, rank 0 waits until the others have left too."""
         state = services.registry.bound(world)
         key = _key_of(state) if state and state.verifiers else None
         if key is None or self._has_left or stores.is_the_launchers():
@@ -155,7 +164,10 @@ class _Meetings:
             left = self._ask(lambda: store.add("left", 0))
 
     def _ask(self, action: Callable[[], Any], seconds: float | None = None) -> Any:
-        """Return None if the store's host has left or is frozen. ``seconds``: what it may take."""
+        """Return the result of a call to the store, or None if its host has left or is frozen.
+
+        ``seconds`` is how long the call itself is allowed to wait.
+        """
         deadline = time.monotonic() + max(seconds or 0, 0) + _FOR_AN_ANSWER
         with contextlib.suppress(RuntimeError):
             return self._calls.call(action, deadline, tick=lambda: None)
@@ -170,6 +182,6 @@ def _key_of(state: GroupState) -> str | None:
 
 
 def _is_mpi_finalized() -> bool:
-    """A call after the script's own ``MPI.Finalize()`` would abort the process."""
+    """Return whether the script has called ``MPI.Finalize()``, after which a call would abort."""
     mpi = sys.modules.get("mpi4py.MPI")
     return mpi is not None and bool(mpi.Is_finalized())

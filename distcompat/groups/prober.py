@@ -1,4 +1,4 @@
-"""When a group is probed on itself: as it is created, or from inside one of the job's calls."""
+"""Decides when to probe a group in place: as it is created, or inside one of the job's calls."""
 
 import contextlib
 import functools
@@ -39,19 +39,22 @@ _LATE_TRIAL = (
 
 @dataclass
 class GroupProber:
-    """It holds no reference to its group, which must be free to go once it is destroyed."""
+    """Runs the in-place probe and the late trials of one group, each when it is due.
+
+    This keeps no reference to the group, so that a destroyed group can be freed.
+    """
 
     services: Services
     info: GroupInfo
     config: ProbeConfig
     results: dict[str, ProbeResult]
-    """By device type, for those that are probed in place."""
+    """The latest result for each device type that is probed in place."""
     is_in_use: bool
-    """The job had the group before distcompat did."""
+    """Whether the job had the group before distcompat did, and so may have calls in flight."""
     has_checked_in: bool
-    """Its members have met in a store, and have not only taken over a parent's agreement."""
+    """Whether the ranks checked in for this group, instead of inheriting a parent's agreement."""
     _lacking: dict[str, set[str]] = field(default_factory=dict)
-    """By device type, for those on which calls are tried before their first use."""
+    """For each device type that gets late trials, the dtypes that some rank's device lacks."""
     _was_put_off: bool = False
     _stuck: str = ""
 
@@ -60,14 +63,15 @@ class GroupProber:
         """The device types whose probe is still to come."""
 
     def is_due(self, plan: Plan, cell: Cell) -> bool:
+        """Return whether `run` must be called before a call of this kind."""
         if self._stuck:
             return True
         if cell.collective in POINT_TO_POINT:
             return False
         if plan.device in self.waiting:
-            return cell.collective is not Collective.BARRIER  # It names no device.
+            return cell.collective is not Collective.BARRIER  # A barrier names no device.
         if cell.collective is Collective.BARRIER and len(self.info.backends) > 1:
-            return False  # Which of them it goes to is up to each rank.
+            return False  # Each rank chooses for itself which backend a barrier goes to.
         return plan.device in self._lacking and late.is_due(plan, cell)
 
     def notes(self) -> list[str]:
@@ -78,11 +82,15 @@ class GroupProber:
         ]
 
     def run(self, group: Group, state: GroupState, device: torch.device, cell: Cell) -> None:
+        """Run the probe or the late trials that are due before a call of this kind.
+
+        Raises `MissingRanksError` if a probe of this group is stuck, now or from before.
+        """
         if self._stuck:
             raise MissingRanksError(self._stuck)
         if state.batch is not None or devices.is_capturing(device.type):
             self._was_put_off = True
-            return  # Nothing would run until that ends.
+            return  # A trial would not run until the batch or the capture ends.
         if self._was_put_off:
             devices.wait_for_stream(device)  # A trial must not overtake a graph's replay.
         self._was_put_off = False
@@ -94,18 +102,21 @@ class GroupProber:
     def probe(
         self, group: Group, state: GroupState, device: torch.device, at_creation: bool
     ) -> None:
+        """Probe the group on one device and adopt the plan. If the probe fails, only warn."""
         services, backend = self.services, self.info.backends[device.type]
         self.waiting.discard(device.type)
         if not is_listed(backend):
             services.say(_unlisted(backend), self.info.rank == 0)
         fixed = {}
         if not at_creation:
-            # A send may be in flight whose recv is made after this, and both must go one way.
+            # Keep the verdicts on send and recv. A send may be in flight whose recv comes after
+            # this probe, and both must use the same fallback.
             earlier = self.results[device.type].measured
             cells = [c for c in self.config.grid.cells() if c.collective in POINT_TO_POINT]
             fixed = {cell: earlier.get(cell, UNTESTED) for cell in cells}
         target, deadline = self._target(group, device), Deadline(stall=self.info.timeout)
-        # On a group that the job has used, a call of ours could pair with one that is in flight.
+        # Agree through the store if the job has used the group, since a collective of ours could be
+        # matched with one that is in flight.
         is_new_world = self.has_checked_in and group is process_groups.default_group()
         if self.info.has_store and (self.is_in_use or is_new_world):
             consensus = services.consensus(group, self.info, AFTER_CHECK_IN, not at_creation)
@@ -132,6 +143,7 @@ class GroupProber:
             self._lacking[device.type] = probe.lacking
 
     def _try_late(self, group: Group, state: GroupState, device: torch.device, cell: Cell) -> None:
+        """Try a kind of call before the job first makes it, and adopt the resulting plan."""
         kind, deadline = device.type, Deadline(stall=self.info.timeout)
         before, target = state.plans[kind], self._target(group, device)
         consensus = self._through_the_group(target, before, deadline)
@@ -141,7 +153,7 @@ class GroupProber:
             try:
                 trials.run(cell)
             except ProbeError as error:
-                raise StuckError(str(error)) from None  # The members could not agree.
+                raise StuckError(str(error)) from None  # The ranks could not agree.
             except MissingRanksError:
                 raise StuckError("a member did not give its verdict") from None
         self._adopt(state, trials.result, trials.plan)
@@ -166,7 +178,10 @@ class GroupProber:
 
     @contextlib.contextmanager
     def _guarded(self, backend: str, advice: str = _FIRST_PROBE) -> Iterator[None]:
-        """The job must not go on beside a thread that may still be inside the backend."""
+        """Mark the group as unusable if the probe in this block is stuck or interrupted.
+
+        The job must not go on beside a thread that may still be inside the backend.
+        """
         try:
             with quiet.quietly():
                 yield

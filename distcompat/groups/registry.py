@@ -1,4 +1,4 @@
-"""Which plan serves which group."""
+"""The registry, which maps each process group to its state."""
 
 import functools
 import weakref
@@ -18,22 +18,31 @@ if TYPE_CHECKING:
 
 _MOST_SITES = 1000
 _MOST_REMEMBERED = 4096
-"""Keys plus their parts: one may list a part for each rank, and shapes may never repeat."""
+"""The limit on cached decisions, counted in the parts of their keys.
+
+One key may list a part for each rank, and a job's shapes may never repeat.
+"""
 
 
 class Registry:
+    """Holds each group's state, the cache of decisions about calls, and the counts of repairs.
+
+    ``adopt`` makes the state of a group whose creation was not seen.
+    """
+
     def __init__(self, adopt: Callable[[Group], GroupState | None]) -> None:
-        # No group is kept: a destroyed one must release its store, or the next init finds its keys.
+        # Keep no reference to a group. A destroyed one must release its store, or the next init
+        # would find its keys.
         self.by_id: dict[int, GroupState] = {}
-        """By the group's ``id``, which is quicker to look up than a weak reference."""
+        """Each group's state by the group's ``id``, which is quicker than a weak reference."""
         self.decisions: dict[Hashable, Any] = {}
-        """The one cache: what has been decided about calls. Any change of a group empties it."""
+        """The cache of how each call is to be run. Any change to a group empties it."""
         self._remembered = 0
         self._adopt = adopt
         self.counts: Counter[str] = Counter()
         """How often each fallback has run on this rank."""
         self.sites: Counter[tuple[tuple[Fallback, ...], Cell | None, user_code.Site]] = Counter()
-        """The same, by what was repaired and where."""
+        """The same counts, by fallbacks, kind of call and line of the user's code."""
         self.verified = Totals()
         self.told: set[Hashable] = set()
         """The kinds of silently wrong call that the user has been warned of."""
@@ -45,6 +54,7 @@ class Registry:
         return Recorder()
 
     def bind(self, group: Group, state: GroupState) -> None:
+        """Set a group's state, which is dropped when the group is freed."""
         if id(group) not in self.by_id:
             weakref.finalize(group, self._unbind, id(group)).atexit = False
         self.by_id[id(group)] = state
@@ -56,6 +66,7 @@ class Registry:
         self.forget_decisions()  # Another group may get that address.
 
     def remember(self, key: Hashable, decision: Any, parts: int = 1) -> None:
+        """Cache a decision whose key has this many parts. A full cache is emptied first."""
         if self._remembered >= _MOST_REMEMBERED:
             self.forget_decisions()
         self._remembered += parts
@@ -71,6 +82,7 @@ class Registry:
                 order.forget()
 
     def bound(self, group: Group | None) -> GroupState | None:
+        """Return a group's state if it has one. Unlike `state_of`, this never creates one."""
         return self.by_id.get(id(group))
 
     def count(self, fallback: Fallback, cell: Cell | None = None) -> None:
@@ -80,11 +92,14 @@ class Registry:
     def count_site(self, fallbacks: tuple[Fallback, ...], cell: Cell | None) -> None:
         key = fallbacks, cell, user_code.site()
         if len(self.sites) >= _MOST_SITES and key not in self.sites:
-            key = fallbacks, cell, None  # Generated code could have ever new lines.
+            key = fallbacks, cell, None  # Generated code could add new lines without end.
         self.sites[key] += 1
 
     def allows(self, group: Group, fallback: Fallback) -> bool:
-        """Whether a patch above the collectives may use this fallback now. It is counted if so."""
+        """Return whether a patch to a layer such as DDP or autograd may use a fallback now.
+
+        The use is counted if so. On a group that only observes, it is counted but not allowed.
+        """
         state = self.state_of(group) if process_groups.is_registered(group) else None
         if not state or not state.plans or fallback in next(iter(state.plans.values())).skip:
             return False
@@ -92,7 +107,10 @@ class Registry:
         return not state.observes
 
     def state_of(self, group: Group) -> GroupState | None:
-        """Also for a group whose creation was not seen, such as one from ``split_group``."""
+        """Return a group's state, creating it if we missed the group's creation.
+
+        That happens with a group from ``split_group``, for example.
+        """
         state = self.by_id.get(id(group))
         if state is None and process_groups.is_registered(group):
             state = self._adopt(group)

@@ -1,4 +1,4 @@
-"""The repairs that this rank has made, by call and by line of the user's code."""
+"""Counts the repairs that this rank has made, by kind of call and line of the user's code."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -8,10 +8,12 @@ from distcompat.groups.registry import Registry
 
 
 class RepairCount(NamedTuple):
+    """How many times one kind of call, at one line, was repaired in one way."""
+
     call: str
-    """Empty for a patch above the collectives."""
+    """The kind of call. Empty for a patch to FSDP2, DDP or another layer above the collectives."""
     fallbacks: tuple[str, ...]
-    """Empty for an observed call that none could have repaired."""
+    """The fallbacks used. Empty for an observed call that no fallback could have repaired."""
     line: str
     times: int
 
@@ -22,7 +24,7 @@ class RepairCount(NamedTuple):
 
 
 def repairs_of(registry: Registry) -> list[RepairCount]:
-    """The commonest first."""
+    """Return this rank's repairs, with the commonest first."""
     found: Counter[tuple[str, tuple[str, ...], str]] = Counter()
     for (fallbacks, cell, site), times in list(registry.sites.items()):
         found[str(cell or ""), tuple(map(str, fallbacks)), user_code.name_of(site)] += times

@@ -1,6 +1,6 @@
-"""The watch on XLA: which watch a replica has, and showing it the calls that are traced.
+"""The watch on XLA: finds each replica's watch, and records the traced calls in it.
 
-A replica with a process of its own has that process's watch, which needs a process group. Where
+A replica with a process of its own uses that process's watch, which needs a process group. Where
 replicas are threads, as on a CPU or an older TPU, each gets a watch of its own.
 """
 
@@ -40,7 +40,7 @@ class ReplicaWatches:
         self._results = results
         self._of_process = of_process
         self._of_threads: dict[str, Watch] = {}
-        """By device."""
+        """The watch of each replica that is a thread, by its device."""
         self._store, self._address = stores.in_process()
 
     def current(self, device: torch.device | None = None) -> Watch | None:
@@ -55,10 +55,11 @@ class ReplicaWatches:
         return watch if watch and watch.is_on and watch.size == size else None
 
     def _of_thread(self, device: str, size: int) -> Watch | None:
+        """Return the watch of a replica that is a thread, starting it if this is that thread."""
         if device in self._of_threads or self._services.settings().watch == "off":
             return self._of_threads.get(device)
         if device != runtime.device() or not sites.callers(sys._getframe()):
-            return None  # This is not the replica's own thread, but such as autograd's.
+            return None  # This is not the replica's own thread. It may be autograd's.
         world = process_groups.default_group()
         if runtime.local_replicas() == size:
             store, address = self._store, self._address
@@ -93,7 +94,7 @@ class ReplicaWatches:
             watch.leave()
 
     def record(self, read: Callable[[], Traced | None], call: Callable[[], Any]) -> Any:
-        """Make a call, and record it. Nothing that goes wrong here may reach the script."""
+        """Make a call and record it. An error in the recording must never reach the script."""
         try:
             traced = read()
         except Exception:
@@ -104,6 +105,7 @@ class ReplicaWatches:
         return watch.recorder.trace((tuple(traced.replicas), *traced.outline), call)
 
     def _watch_for(self, traced: Traced) -> Watch | None:
+        """Return the watch in which to record a call, or None if it cannot be recorded."""
         device = traced.outline.device
         try:
             watch = self.current(device if isinstance(device, torch.device) else None)
@@ -124,7 +126,7 @@ class ReplicaWatches:
 
 
 def _is_for_dynamo(frame: FrameType) -> bool:
-    """Whether the graph will be run again without being traced, as torch.compile's are."""
+    """Return whether torch.compile is tracing this graph, and will replay it without tracing."""
     return any(
         one.f_code.co_filename.endswith("dynamo_bridge.py") for one in sites.frames_from(frame)
     )

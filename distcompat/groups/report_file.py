@@ -1,4 +1,4 @@
-"""``DISTCOMPAT_REPORT``: rank 0 writing its report, for a site to collect."""
+"""Writes rank 0's report to the file that ``DISTCOMPAT_REPORT`` names, for a site to collect."""
 
 import contextlib
 import json
@@ -30,7 +30,7 @@ class ReportFile:
         self._latest: dict[str, Any] = {}
 
     def write(self) -> None:
-        """Replace the file in one step. A failure is a warning, and leaves the file as it was."""
+        """Replace the file atomically. On failure, warn and leave the file as it was."""
         try:
             with self._lock:
                 self._replace(json.dumps(self._contents(), indent=2))

@@ -1,4 +1,4 @@
-"""What the set-up of every group shares: the patches, the job's memory, and the way to the user."""
+"""What the set-up of every group shares: the patches, the job's earlier results, and logging."""
 
 import functools
 import hashlib
@@ -43,21 +43,24 @@ from distcompat.probe.store_consensus import StoreConsensus
 logger = logging.getLogger("distcompat")
 
 Destroying = Callable[[Group, Callable[[], None]], None]
-"""Takes the group, or None for all, and a function that destroys it."""
+"""A wrapper around ``destroy_process_group``.
+
+Its arguments are the group, or None for all groups, and a function that does the destroying.
+"""
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """What a group's members had agreed on when its creation ended."""
+    """What a group's ranks had agreed on by the end of its creation."""
 
     backends: dict[str, str]
     config: ProbeConfig | None = None
-    """None if the group is left alone."""
+    """The shared configuration. None if the group is left alone, or is XLA's."""
     results: dict[str, ProbeResult] = field(default_factory=dict)
     plans: dict[str, Plan] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     token: str = ""
-    """The same on all members, and new with each check-in."""
+    """A name that is the same on all ranks, and new with each check-in."""
 
 
 @dataclass
@@ -65,13 +68,13 @@ class Job:
     """What is remembered for as long as a default group lasts."""
 
     store: Any = None
-    """Where its ranks meet, once they have changed. Until then, in the default group's own."""
+    """The store to meet in after the job's ranks have changed. None means the default group's."""
     world: Agreement | None = None
     subgroups: dict[object, Agreement] = field(default_factory=dict)
-    """What follows from the default group's, for each kind of subgroup."""
+    """The agreement that each kind of subgroup inherits from the default group."""
     private: dict[tuple[str, str], ProbeResult] = field(default_factory=dict)
     in_place: dict[tuple[str, str], dict[Shape, ProbeResult]] = field(default_factory=dict)
-    """Both by backend and device type."""
+    """The results of in-place probes. Like ``private``, this is by backend and device type."""
     _names: "weakref.WeakKeyDictionary[Group, str]" = field(
         default_factory=weakref.WeakKeyDictionary
     )
@@ -80,8 +83,9 @@ class Job:
     def name(self, group: Group, series: str) -> None:
         """Name a group by its ranks, and by how many groups of those ranks came before it.
 
-        torch's own name may differ between its members, or be a sibling's too. Every member must
-        name the groups of one ``series`` in the same order. A group keeps its first name.
+        torch's own name may differ between a group's ranks, or be shared with a sibling group.
+        Every rank must name the groups of one ``series`` in the same order. A group keeps its first
+        name.
         """
         if group not in self._names:
             ranks = repr(sorted(process_groups.members(group))).encode()
@@ -90,7 +94,10 @@ class Job:
             self._named[kind] += 1
 
     def store_for(self, group: Group) -> Any:
-        """Return where a group's members meet: for a named subgroup, in the default store."""
+        """Return the store in which a group's ranks meet.
+
+        For a subgroup that has been given a `name`, that is a prefix of the default group's store.
+        """
         world = process_groups.default_group()
         if group is not world and group not in self._names:
             return process_groups.store(group)
@@ -102,6 +109,8 @@ class Job:
 
 @dataclass
 class Services:
+    """The objects and operations that every group's set-up uses. Each installation has one."""
+
     ledger: Ledger
     registry: Registry
     settings: Callable[[], Settings]
@@ -121,20 +130,20 @@ class Services:
         return Job() if world is None else self._jobs.setdefault(world, Job())
 
     def start_job(self, earlier_world: Group, store: Any) -> Job:
-        """Begin again with other ranks. Only the probes' results still hold."""
+        """Start a new `Job` after the ranks have changed, keeping only the probes' results."""
         earlier = self._jobs.get(earlier_world, Job())
         job = Job(store, private=earlier.private, in_place=earlier.in_place)
         self._jobs[process_groups.default_group()] = job
         return job
 
     def timeout(self, info: GroupInfo) -> float:
-        """How long to wait for the other members."""
+        """Return how many seconds to wait for the group's other ranks."""
         return self.settings().timeout or info.timeout
 
     def consensus(
         self, group: Group, info: GroupInfo, advice: str, is_mid_job: bool = False
     ) -> Consensus:
-        """Return a way to agree that sends nothing on the group, unless it has no store."""
+        """Return a `Consensus` through the store or, if there is none, the group's collectives."""
         if info.has_store:
             has_died = functools.partial(process_groups.is_connection_closed, group, info)
             store, members = self.job.store_for(group), info.members
@@ -146,7 +155,11 @@ class Services:
         return CollectiveConsensus(start, *place, info.backend_names, advice)
 
     def patch(self, group: Group, plans: Iterable[Plan], probes_later: Iterable[str] = ()) -> None:
-        """On the device types that are probed later, any collective may turn out to need it."""
+        """Install the wrappers that a group's plans need, either all of them or none.
+
+        On the device types in ``probes_later`` every collective is wrapped, since any may turn out
+        to need repair.
+        """
         process_groups.free_backends_last(group)
         plans = list(plans)
         with self.ledger.all_or_nothing():
@@ -170,13 +183,13 @@ class Services:
                 functional_autograd.expect(self.ledger, self.registry, kind)
 
     def patch_all(self, group: Group, device: str, reason: str, only_records: bool = False) -> None:
-        """So that every call on this device type passes through distcompat."""
+        """Wrap every collective, so that distcompat sees each call on this device type."""
         self.methods.wrap(type(group), spelling.METHODS, reason, only_records)
         self._wrap_functional(device, spelling.METHODS, reason)
         ddp.patch(self.ledger, self.registry, reason)
 
     def when_destroying(self, reason: str, around: Destroying) -> None:
-        """Have ``destroy_process_group`` call this. One that is given later runs further out."""
+        """Wrap ``destroy_process_group`` in ``around``, outside any wrappers added earlier."""
         self._around_destroying.setdefault(reason, around)
 
         def destroy(original: Callable[..., None], group: Group = None) -> None:
@@ -188,7 +201,7 @@ class Services:
         creation.hook_destruction(self.ledger, reason, destroy)
 
     def orders_for(self, group: Group, plans: dict[str, Plan]) -> dict[str, Order]:
-        """Return a new group's orders, by device type."""
+        """Return a new `Order` for each device type on which the backend runs calls in order."""
 
         def capture_end(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             self.registry.forget_orders()
@@ -214,6 +227,7 @@ class Services:
                 )
 
     def observe(self, state: GroupState) -> None:
+        """Make a group count its repairs without making them. Rank 0 lists them at exit."""
         state.observes = True
         if process_groups.is_first_rank():
             observing.list_at_exit(self.ledger, self.registry)
@@ -222,6 +236,7 @@ class Services:
         functional.register(self.ledger, self.registry, self.methods, device, set(wrapped), reason)
 
     def announce(self, result: ProbeResult, plan: Plan, info: GroupInfo) -> list[str]:
+        """Log the messages about a probe's result on the group's rank 0, and return them."""
         told = list(announcements(result, plan))
         for level, message in told:
             self.say(message, info.rank == 0, level)
@@ -233,7 +248,7 @@ class Services:
                 self.warn(message, info.rank == 0, NoticeKind.KNOWN_FAULT)
 
     def say(self, message: str, logs: bool, level: int = logging.WARNING) -> None:
-        """Once, and without keeping it among the report's warnings."""
+        """Log a message once, if ``logs`` is true, without adding it to the report's warnings."""
         if message not in self._said:
             self._said.add(message)
             if logs:
@@ -241,7 +256,7 @@ class Services:
 
 
 def device_for_consensus(info: GroupInfo) -> torch.device:
-    """Only a group with no store needs one."""
+    """Return the device on which a group that has no store exchanges its messages."""
     if "cpu" in info.backends:
         return torch.device("cpu")
     kind = next(iter(info.backends))

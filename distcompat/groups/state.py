@@ -1,4 +1,4 @@
-"""What is kept about one group."""
+"""The state that distcompat keeps for one process group."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 
 
 class Prober(Protocol):
-    """What probes a group from inside one of the job's calls."""
+    """Probes a group from inside one of the job's calls."""
 
     def is_due(self, plan: "Plan", cell: Cell) -> bool:
-        """Whether there is something to try before a call of this cell. The same on all members."""
+        """Return whether to try something before a call of this kind. All ranks answer alike."""
 
     def notes(self) -> list[str]:
-        """On what is still to be probed."""
+        """Return a sentence for each backend that is still to be probed."""
 
     def run(self, group: Group, state: "GroupState", device: torch.device, cell: Cell) -> None: ...
 
@@ -35,48 +35,52 @@ class Batch:
 
     repaired: list["Started"] = field(default_factory=list)
     has_counted_calls: bool = False
-    """Whether the verifiers have counted one of them."""
+    """Whether the verifiers have counted any call in the batch."""
 
 
 @dataclass
 class GroupState:
+    """One group's plans, with all that is needed to repair, order and verify its calls."""
+
     backends: dict[str, str]
     plans: dict[str, "Plan"] = field(default_factory=dict)
-    """By device type, as are the other dicts. Calls on any other run natively."""
+    """The plans by device type, like the other dicts. A device type with no plan runs natively."""
     notes: tuple[str, ...] = ()
     prober: Prober | None = None
     rank: int | None = None
-    """For a Python subclass whose own answer is wrong."""
+    """This rank in the group, set only for a Python subclass whose own ``rank()`` is wrong."""
     size: int | None = None
-    """As it was when the plans were made, for a group that may change unseen."""
+    """The size when the plans were made, set only for a group that may change without our seeing.
+    """
     watched: dict[str, "Plan"] = field(default_factory=dict)
-    """For a group that stays stock: the plans that tell which of its calls to warn of."""
+    """For a group that is left stock, the plans that say which of its calls to warn about."""
     orders: dict[str, "Order"] = field(default_factory=dict)
-    """Where the backend runs calls in order, and for the tensors that are staged on gloo."""
+    """The tracked calls, where the backend runs calls in order or tensors are staged on gloo."""
     batch: Batch | None = None
     devices: dict[str, torch.device] = field(default_factory=dict)
     """The device that this rank is known to use for the group."""
     observes: bool = False
-    """Its calls are counted as if they were repaired, and then made as they are."""
+    """Whether calls are only counted as if they were repaired, and then made unchanged."""
     verifiers: dict[str, "Verifier"] = field(default_factory=dict)
     on_change: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
         self.mesh_plans = dict(self.plans)
-        """From before the group's own probe, so the same on all the groups of a mesh."""
+        """The plans from before the group's own probe, which all the groups of a mesh share."""
 
     def place_in(self, group: Group) -> tuple[int, int]:
         """Return this rank in the group, and the group's size."""
         return int(group.rank()) if self.rank is None else self.rank, int(group.size())
 
     def has_changed(self, group: Group) -> bool:
-        """If its size is no longer the one that was agreed on, the group goes back to stock."""
+        """Return whether the group's size has changed, and if so stop repairing the group."""
         if self.size is None or process_groups.size_of(group) == self.size:
             return False
         self.leave_stock()
         return True
 
     def leave_stock(self) -> None:
+        """Stop repairing and verifying the group, and keep its plans only to warn with."""
         self.watched, self.plans, self.mesh_plans = self.plans or self.watched, {}, {}
         self.prober, self.rank, self.size, self.orders = None, None, None, {}
         self.verifiers = {}
@@ -88,10 +92,11 @@ class GroupState:
         self.on_change()
 
     def order_for(self, own: torch.device, backends: torch.device) -> "Order | None":
-        """Return the order of the calls with the script's tensors, and the backend's, on these.
+        """Return the `Order` that tracks a call, or None if the call needs no ordering.
 
-        gloo orders nothing. But a script whose tensors are staged was written for a backend that
-        does, so its staged calls are kept in order among themselves.
+        ``own`` is the device of the script's tensors, and ``backends`` that of the backend's. gloo
+        orders nothing. But a script whose tensors are staged was written for a backend that does,
+        so its staged calls are kept in order among themselves.
         """
         from distcompat.fallbacks.order import Order  # Loaded with the first group.
 
@@ -100,13 +105,13 @@ class GroupState:
         return self.orders.get(backends.type)
 
     def follow_steps(self) -> None:
-        """Put the current stream after the last fallback, before calls that C++ will make."""
+        """Make the current stream wait for our queued steps. Call this before C++ makes calls."""
         for kind, order in self.orders.items():
             if device := self.devices.get(kind):
                 order.follow_steps(device)
 
     def may_repair(self, device_type: str, cell: Cell) -> bool:
-        """Whether calls of this kind must come to distcompat, whatever their tensors' layout."""
+        """Return whether calls of this kind must pass through distcompat, whatever their layout."""
         plan = self.plans.get(device_type)
         return plan is not None and (plan.may_repair(cell) or self.is_probe_due(device_type, cell))
 
@@ -115,7 +120,7 @@ class GroupState:
         return self.prober is not None and plan is not None and self.prober.is_due(plan, cell)
 
     def probe_if_due(self, group: Group, device: torch.device, cells: Sequence[Cell]) -> None:
-        """Note the device, and run the trials that are due. Every member passes the same cells."""
+        """Record the device, and run any trials that are due. All ranks pass the same cells."""
         if device.type in self.plans:
             self.devices[device.type] = device
         if self.prober is not None:

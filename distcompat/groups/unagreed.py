@@ -1,7 +1,7 @@
-"""Groups whose members have not agreed on a plan, such as one made by hand to reach a server.
+"""Handles groups whose ranks have not agreed on a plan, such as one made by hand for a server.
 
-A member may run stock torch, so nothing is sent on them, and a call is changed only if stock is
-sure to refuse it or get it wrong. ``attach`` lets the members agree after all.
+Another rank may run stock torch, so we send nothing of our own on such a group, and change a call
+only if stock is sure to refuse it or get it wrong. ``attach`` lets the ranks agree after all.
 """
 
 import functools
@@ -33,6 +33,7 @@ _STOCK = "Left stock, as its size need not be that of its registered ranks, unti
 
 
 def state_for(services: Services, group: Group) -> GroupState:
+    """Patch torch for a group with no agreement and return its state, without communicating."""
     backends = process_groups.backends(group)
     if process_groups.moves_no_data(group) or any(
         traits_of(n).is_traced for n in backends.values()
@@ -54,7 +55,10 @@ def state_for(services: Services, group: Group) -> GroupState:
 
 
 def _plan(services: Services, backend: str, device: str, is_alone: bool) -> Plan:
-    """Nothing is forced here: that would change a call which the peer makes natively."""
+    """Return a plan that repairs only the sure gaps.
+
+    ``DISTCOMPAT_FORCE`` is ignored, since it would change a call that the peer makes natively.
+    """
     conditions = frozenset([Condition.ONE_RANK] if is_alone else [])
     situation = Situation(backend, device, versions.versions_for([backend]), conditions)
     verdicts = catalogue.sure_gaps(LOCAL_GRID.cells(), situation)
@@ -63,6 +67,7 @@ def _plan(services: Services, backend: str, device: str, is_alone: bool) -> Plan
 
 
 def find_members(services: Services, group: Group) -> GroupInfo:
+    """Return this rank's place in a group that was made by hand. Every rank must call this."""
     size = process_groups.size_of(group)
     if size is None:
         raise DistCompatError(
@@ -72,7 +77,8 @@ def find_members(services: Services, group: Group) -> GroupInfo:
     info = process_groups.read_loose_info(group, group.rank(), size)
     if info.has_store:
         return info
-    # A wrapper such as torchft's says that every member is rank 0. The order of a gather tells.
+    # A wrapper such as torchft's reports rank 0 on every rank. So gather a random token from each,
+    # and take our token's position as our rank.
     send, token = functools.partial(services.methods.send, group), uuid.uuid4().hex
     device = device_for_consensus(info)
     consensus = CollectiveConsensus(send, 0, size, device, "this group", AT_ATTACH)
@@ -80,7 +86,10 @@ def find_members(services: Services, group: Group) -> GroupInfo:
 
 
 def watch_reconfiguration(services: Services, group: Group) -> None:
-    """After a subclass's own ``configure``, as torchft's, it has other members, perhaps as many."""
+    """Stop repairing a Python subclass when its ``configure`` or ``reconfigure`` is called.
+
+    Such a group, like torchft's, then has other ranks, even if its size stays the same.
+    """
 
     def configure(original: Callable[..., Any], self: Group, *args: Any, **kwargs: Any) -> Any:
         if state := services.registry.bound(self):

@@ -1,4 +1,4 @@
-"""Starting to verify a group, and settling its checks on request."""
+"""Starts verifying a group's results, and finishes its pending checks on request."""
 
 import functools
 from collections.abc import Callable
@@ -18,6 +18,7 @@ from distcompat.verify.verifier import Verifier
 def start(
     services: Services, group: Group, info: GroupInfo, state: GroupState, config: ProbeConfig
 ) -> None:
+    """Give a group its verifiers, and arrange for their last checks to run as the ranks part."""
     shared: dict[str, Verifier] = {}
     warn = functools.partial(services.warn, logs=info.rank == 0)
     for device, plan in state.plans.items():
@@ -25,7 +26,8 @@ def start(
         verifier = Verifier(config.verify, place, services.registry.verified, warn)
         verifier.store_key = f"distcompat/{config.token}/settle" if info.has_store else None
         if plan.traits.family == "gloo" and "cpu" in state.plans:
-            # Its members may differ in where their tensors are, so all its calls count as one.
+            # On gloo, ranks may keep their tensors on different devices, so one verifier counts the
+            # calls on all of them.
             verifier = shared.setdefault(plan.backend, verifier)
             verifier.takes_any_device = True
         state.verifiers[device] = verifier
@@ -36,12 +38,18 @@ def start(
 
 
 def groups_of(group: Group | None) -> list[Group]:
-    """By default not those that were attached: their members may be of another job."""
+    """Return the groups to check: ``group``, or by default all those that torch created.
+
+    Groups that were made by hand are left out, since their other ranks may belong to another job.
+    """
     return parting.groups_made_by_torch() if group is None else [group]
 
 
 def settle(services: Services, groups: list[Group]) -> None:
-    """All of them, even after an error: another group's members would wait for this rank."""
+    """Finish the pending checks of these groups, and raise the first `WrongResultError`.
+
+    Every group is settled even after an error, since its other ranks would wait for this one.
+    """
     errors = []
     for group, state, verifier in verifying.unsettled(services.registry, groups):
         try:

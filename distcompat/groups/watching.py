@@ -1,4 +1,4 @@
-"""Starting and ending the watch with the default group, and showing it each other group."""
+"""Starts and stops the watch with the default group, and registers each other group with it."""
 
 import contextlib
 import faulthandler
@@ -39,6 +39,8 @@ _PATIENCE = 60.0
 
 
 class Watching:
+    """Connects the watch to the creation, change and destruction of process groups."""
+
     def __init__(
         self, services: Services, results: Results, report: Callable[[], dict[str, Any]]
     ) -> None:
@@ -53,7 +55,7 @@ class Watching:
 
     @property
     def replicas(self) -> "ReplicaWatches":
-        """Those of XLA's replicas. Several threads may ask at once."""
+        """The watches of XLA's replicas, created on first use. Several threads may ask at once."""
         from distcompat.groups.replica_watches import ReplicaWatches
 
         with _LOCK:
@@ -62,12 +64,13 @@ class Watching:
             return self._replicas
 
     def _forget(self) -> None:
-        """A forked child has none of its threads, and is not the rank."""
+        """Drop the watch in a forked child, which has none of its threads and is not the rank."""
         self._watch = self._replicas = None
         self._services.registry.recorder.start(None)
 
     @contextlib.contextmanager
     def _harmlessly(self) -> Iterator[None]:
+        """Stop the watch if the block raises, so that its error never fails the job."""
         try:
             yield
         except Exception as error:
@@ -76,7 +79,10 @@ class Watching:
 
     @contextlib.contextmanager
     def creating(self, request: Request, name: str) -> Iterator[None]:
-        """Every rank enters this as ``init_process_group`` or ``new_group`` begins."""
+        """Watch the creation of a group, from the start of ``init_process_group`` or ``new_group``.
+
+        Every rank enters this, even one that is not in the new group.
+        """
         if request.rank is not None and process_groups.is_named_by_torch(name):
             with self._harmlessly():
                 self._begin(request, request.rank, name)
@@ -92,6 +98,7 @@ class Watching:
             raise
 
     def _begin(self, request: Request, rank: int, name: str) -> None:
+        """Start the watch if this is the default group, and record the group's creation."""
         world, backends = process_groups.default_group(), backend_string.names(request.backend)
         is_traced = any(traits_of(backend).is_traced for backend in backends)
         if world is None:
@@ -106,6 +113,7 @@ class Watching:
             self._watch.tracks.begin(members, name, request.backend, is_world=world is None)
 
     def _start(self, rank: int, size: int, store: Any) -> None:
+        """Start this process's watch unless it is off, and on rank 0 the report file too."""
         services = self._services
         if process_groups.has_a_world_for_each_thread():
             return
@@ -122,6 +130,7 @@ class Watching:
         self._watch.start(store)
 
     def _keep_report(self, path: str) -> None:
+        """Write the report at each finding, when the default group is destroyed, and at exit."""
         services, reason = self._services, "to write DISTCOMPAT_REPORT"
         file = ReportFile(path, self._report, self._results, services.warn)
         self._results.on_finding = file.write
@@ -129,14 +138,14 @@ class Watching:
 
         def destroying(group: Group | None, destroy: Callable[[], None]) -> None:
             if group is None or group is process_groups.default_group():
-                self._results.on_finding()  # While the groups' verdicts can still be read.
+                self._results.on_finding()  # Write now, while the verdicts can still be read.
             destroy()
 
         services.when_destroying(reason, destroying)
         exiting.at_exit(services.ledger, reason, lambda: self._results.on_finding())
 
     def created(self, group: Group) -> None:
-        """Every member calls this once the group has been set up."""
+        """Start recording a group's calls. Each of its ranks calls this after its set-up."""
         with self._harmlessly():
             is_world = group is process_groups.default_group()
             is_traced = _is_traced(group)
@@ -157,6 +166,7 @@ class Watching:
                 self.replicas.current()  # A replica that is a thread starts its own.
 
     def _patch(self, group: Group) -> None:
+        """Install the wrappers and hooks that record a group's calls and the optimizer's steps."""
         services = self._services
 
         def capture_begin(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -185,7 +195,7 @@ class Watching:
                 watch.give_up(error)
 
     def check(self, group: Group | None, uses_xla: bool) -> None:
-        """Raise `MismatchError` on every member if their calls or their replicas differ."""
+        """Raise `MismatchError` on every rank of the group if their calls or replicas differ."""
         group = process_groups.default_group() if group is None else group
         watch, patience = self._watch, _PATIENCE
         key: GroupKey = id(group)
@@ -194,8 +204,8 @@ class Watching:
             replicas = range(watch.size if watch else 0)
             key = tuple(replicas if group is None else sorted(process_groups.members(group)))
         else:
-            # A member that has not come may be waiting for this one in a call, which must not
-            # time out.
+            # A rank that has not arrived may be waiting for this one in a collective, so give up
+            # before that collective times out.
             patience = min(patience, process_groups.timeout_of(group) / 2)
         log = watch.tracks.log_for(key, None) if watch and watch.is_on else None
         if watch is None or log is None:
@@ -209,6 +219,7 @@ class Watching:
             )
 
     def _learn_of_world(self, watch: Watch) -> None:
+        """Give the watch the job's token, and the known hangs that its versions may have."""
         world = self._services.job.world
         config = world.config if world else None
         if world and config:
@@ -224,12 +235,12 @@ class Watching:
         watch.token = (world and world.token) or "unagreed"
 
     def _destroying(self, group: Group | None, destroy: Callable[[], None]) -> None:
-        """Call ``destroy``. A rank that hangs in there is still watched."""
+        """Call ``destroy``, and stop the watch only afterwards, in case this rank hangs there."""
         world = process_groups.default_group()
         is_world = group is None or group is world
         if not self._watch or world is None:
             return destroy()
-        # If this rank hosts the store, the server ends with its last reference.
+        # Keep the store alive: if this rank hosts it, the server ends with its last reference.
         store = process_groups.store(world) if self._watch.has_store else None
         with self._harmlessly():
             if is_world:
@@ -255,7 +266,10 @@ class Watching:
         self.leave()
 
     def changing(self, change: Change) -> None:
-        """A default group that shrinks gives its ranks new numbers, so the watch ends there."""
+        """Tell the watch of a group's change. Stop it if the default group shrinks.
+
+        Shrinking gives the ranks new numbers, which the watch cannot follow.
+        """
         if self._watch:
             self._watch.observer.has_other_groups = True
             is_world = change.parent is process_groups.default_group()
@@ -264,6 +278,7 @@ class Watching:
                 self._results.limit = "the default group has been shrunk"
 
     def leave(self, says_goodbye: bool = True) -> None:
+        """Stop this process's watch, if it has one."""
         with self._harmlessly():
             if self._watch:
                 self._watch.leave(says_goodbye)
@@ -277,7 +292,10 @@ def _is_traced(group: Group) -> bool:
 
 
 def _current_error() -> BaseException | None:
-    """In an interactive session, the last error has not ended anything."""
+    """Return the error that is being handled, or the uncaught one that is ending the process.
+
+    In an interactive session the last uncaught error does not count, since it ended nothing.
+    """
     uncaught = (
         None if hasattr(sys, "ps1") or not exiting.is_exiting() else vars(sys).get("last_value")
     )

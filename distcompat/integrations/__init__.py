@@ -1,1 +1,1 @@
-"""Patches above the collectives: FSDP2, DDP, meshes and autograd."""
+"""Patches to the parts of torch above the collectives: FSDP2, DDP, meshes and autograd."""

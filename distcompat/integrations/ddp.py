@@ -1,7 +1,8 @@
-"""DistributedDataParallel, whose C++ calls the group past its Python methods.
+"""Brings the collectives of DistributedDataParallel within reach of the repairs.
 
-Where that would miss a repair or a check, the C++ is given a relay in the group's place: a Python
-group that passes each call to those methods. The calls on the wire stay the same.
+DDP's C++ calls the group directly, and so bypasses our wrappers on its Python methods. Where that
+would miss a repair or a check, the C++ is given a `Relay` in place of the group. The backend still
+gets the same calls.
 """
 
 import collections
@@ -46,17 +47,21 @@ _BOOKKEEPING = (
     Cell(Collective.BROADCAST, None, "int32"),
     Cell(Collective.ALL_REDUCE, Op.SUM, "int32"),
 )
-"""For the parameters' shapes, the order of the buckets, and the map of unused parameters."""
+"""The calls that DDP makes for the parameters' shapes, the bucket order and unused parameters."""
 
 
 class Relay(dist.ProcessGroup):
+    """A Python process group that forwards calls from C++ to the real group's Python methods."""
+
     def __init__(self, group: Group) -> None:
         super().__init__(group.rank(), group.size())  # type: ignore[call-arg]
         self._group = group
-        # C++ may wait for the unused parameters' map after any number of buckets.
+        # Recent Works are kept for each dtype, since C++ may wait for the int32 map of unused
+        # parameters after any number of gradient buckets.
         self._works: dict[torch.dtype, collections.deque[Any]] = {}
 
     def _kept(self, tensors: list[Tensor], work: Any) -> Any:
+        """Return ``work``, keeping it alive on the releases whose C++ drops its Python half."""
         if CPP_DROPS_WORKS:
             self._works.setdefault(tensors[0].dtype, collections.deque(maxlen=4)).append(work)
         return work
@@ -75,7 +80,10 @@ class Relay(dist.ProcessGroup):
 
     @dynamo.untraced
     def getSize(self) -> int:
-        """The reducer asks at every step, and divides by it. ``reconfigure`` can change it."""
+        """Return the group's current size, which ``reconfigure`` can change.
+
+        The reducer asks for it at every step, and divides the gradients by it.
+        """
         return int(self._group.size())
 
     @dynamo.untraced
@@ -83,13 +91,15 @@ class Relay(dist.ProcessGroup):
         return int(self._group.rank())
 
     def getBackendName(self) -> str:
-        # Told "gloo", DDP's logger would look for a gloo backend in the relay itself.
+        # If this were just "gloo", DDP's logger would look for a gloo backend in the relay itself.
         return f"{self._group.name()}, relayed"
 
 
 class _CopyingRelay(Relay):
-    """xla-ddp-never-averages: a bucket's views do not see an all-reduce in place. The reducer
-    makes new views of a result that is another tensor, and a lazy copy is free.
+    """A relay that all-reduces copies of the buckets, to repair xla-ddp-never-averages.
+
+    On XLA, the views of a bucket do not see an all-reduce in place. If the result is another
+    tensor, the reducer makes new views of it. Copying a lazy tensor is free.
     """
 
     @dynamo.untraced
@@ -98,7 +108,11 @@ class _CopyingRelay(Relay):
 
 
 def has_gaps(plan: Plan) -> bool:
-    """DDP only sums and moves flat buffers. In debug mode on gloo, its logger is at fault too."""
+    """Return whether DDP needs to be patched under this plan.
+
+    DDP only all-reduces with SUM, broadcasts and all-gathers flat buffers, so other gaps do not
+    matter. In debug mode on gloo it always needs the patch (ddp-debug-detail-crash).
+    """
     if plan.backend == "gloo" and process_groups.compares_calls():
         return True
     used = {cell[:2] for cell in _BOOKKEEPING}
@@ -106,8 +120,13 @@ def has_gaps(plan: Plan) -> bool:
 
 
 def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
+    """Wrap the points at which DDP hands its group to C++, and those that the watch records."""
+
     def relayed(group: Group, tensors: Sequence[Tensor], sums: bool = False) -> Group:
-        """Every member calls this, so it is also where a probe that is due runs."""
+        """Return the group for C++ to use on these tensors: a relay if needed, or else itself.
+
+        Every rank calls this, so any probe that is due also runs here.
+        """
         state = registry.state_of(group) if isinstance(group, dist.ProcessGroup) else None
         if state is None or not tensors or state.has_changed(group):
             return group
@@ -125,6 +144,7 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
         return Relay(group) if is_needed else group
 
     def for_reducer(model: Any, parameters: Sequence[Tensor]) -> Group:
+        """Return the group or the relay that a model's reducer should use."""
         group = model.process_group
         if _misleads_logger(group) and registry.allows(group, Fallback.DDP_DEBUG_RELAY):
             return Relay(group)
@@ -140,14 +160,19 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
         original(relayed(process_group, tensors), *args, **kwargs)
 
     relays: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
-    """By reducer. C++ keeps only its own half of a relay, and a model must stay fit to pickle."""
+    """The group or relay that each reducer uses.
+
+    C++ keeps only its own half of a relay alive, and the model cannot hold one because it must stay
+    picklable.
+    """
     devices: weakref.WeakKeyDictionary[Any, torch.device] = weakref.WeakKeyDictionary()
-    # This tells the watch that the calls which it cannot see on a group are DDP's.
+    # Recording each forward pass tells the watch that the calls it cannot see on a group are DDP's.
     note_forward = registry.recorder.recorded(lambda *_: None, _read_forward)
 
     def with_reducer(
         original: Callable[..., Any], model: Any, parameters: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        """Build the model's reducer on a relay if it needs one, and restore the model's group."""
         group = model.process_group
         model.process_group = relay = for_reducer(model, parameters)
         try:
@@ -165,6 +190,7 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
             note_forward(relay, parameters[0].device)
 
     def with_new_group(original: Callable[..., None], model: Any, new_process_group: Group) -> None:
+        """Change the model's group, and give its reducer a relay for the new one if needed."""
         original(model, new_process_group)
         if model.process_group is new_process_group:
             trained = [p for p in model._module_parameters if p.requires_grad]
@@ -173,7 +199,10 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
 
     @dynamo.untraced
     def before_backward(original: Callable[..., None], reducer: Any, *args: Any) -> None:
-        """Without a relay, no Python runs between this and the buckets' all-reduces."""
+        """Order the coming all-reduces after our queued steps, and record the pass for the watch.
+
+        Without a relay, no Python runs between this call and the buckets' all-reduces.
+        """
         if (group := relays.get(reducer)) is not None and (state := registry.bound(group)):
             state.follow_steps()
             note_forward(group, devices.get(reducer))
@@ -182,7 +211,7 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
 
     @dynamo.untraced
     def before_forward(original: Callable[..., bool], reducer: Any) -> bool:
-        """DDP calls this in each forward pass with gradients, under ``no_sync`` too."""
+        """Record a forward pass. DDP calls this in each one with gradients, even in ``no_sync``."""
         registry.recorder.models.note_forward(reducer)
         return original(reducer)
 
@@ -190,7 +219,10 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
         return relays.get(model.reducer) if hasattr(model, "reducer") else None
 
     def with_built_in_hook(original: Callable[..., None], model: Any, comm_hook_type: Any) -> None:
-        """This one's C++ cannot read a future that Python has completed. Its twin can."""
+        """Register ``fp16_compress_hook`` in place of the C++ FP16_COMPRESS hook on a relay.
+
+        The C++ hook cannot read a future that Python has completed.
+        """
         if isinstance(relay_of(model), Relay) and comm_hook_type.name == "FP16_COMPRESS":
             from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
@@ -199,6 +231,7 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
             original(model, comm_hook_type)
 
     def with_hook(original: Callable[..., None], model: Any, state: object, hook: Any) -> None:
+        """Register a comm hook, wrapped if its result must be converted for the reducer."""
         restore: Callable[[Tensor, Tensor], Tensor] | None = None
         if isinstance(relay_of(model), _CopyingRelay):
             restore = _as_a_copy
@@ -220,19 +253,22 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
 
 
 def _read_tensors(what: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Describe one of the calls in `_MADE_IN_CPP` for the watch's recorder."""
     _, group, tensors, *_ = *args, *kwargs.values()
     return id(group), what, None, None, 0, tensors[0].device
 
 
 def _read_forward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Describe a forward pass for the watch's recorder."""
     group, device = args
     return id(group), outline.DDP_FORWARD, None, None, 0, device
 
 
 def _misleads_logger(group: Group) -> bool:
-    """ddp-debug-detail-crash: told "gloo", the logger reads torch's debug wrapper as a gloo group.
+    """Return whether DDP's logger would take torch's debug wrapper for a gloo group.
 
-    Whether that crashes depends on what lies in the memory, so no release is taken to be safe.
+    That is ddp-debug-detail-crash. Whether it crashes depends on what happens to be in memory, so
+    we take no release to be safe.
     """
     if type(group) is not dist.ProcessGroup or not group._device_types or group.name() != "gloo":
         return False
@@ -241,7 +277,10 @@ def _misleads_logger(group: Group) -> bool:
 
 
 def _loses_averages(model: Any, parameters: Sequence[Tensor]) -> bool:
-    """From torch_xla 2.6, which goes with torch 2.6, only with ``gradient_as_bucket_view``."""
+    """Return whether this model has xla-ddp-never-averages.
+
+    From torch_xla 2.6, which goes with torch 2.6, that takes ``gradient_as_bucket_view``.
+    """
     is_exposed = model.gradient_as_bucket_view or (release(torch.__version__) or (3,)) < (2, 6)
     return bool(is_exposed and parameters and parameters[0].device.type == "xla")
 
@@ -254,7 +293,11 @@ def _cell(dtype: str, sums: bool) -> Cell:
 
 
 def _as_complex(result: Tensor, buffer: Tensor) -> Tensor:
-    """``all_reduce``'s future holds a real view, which this reducer reads as complex numbers."""
+    """View a hook's result as complex again if the bucket is complex.
+
+    The future of ``all_reduce`` holds a real view, which the reducer before torch 2.10 would read
+    as complex numbers.
+    """
     is_view = buffer.is_complex() and not result.is_complex()
     return torch.view_as_complex(result.reshape(-1, 2)) if is_view else result
 
@@ -262,6 +305,8 @@ def _as_complex(result: Tensor, buffer: Tensor) -> Tensor:
 def _followed_by(
     hook: Callable[..., Any], restore: Callable[[Tensor, Tensor], Tensor]
 ) -> Callable[..., Any]:
+    """Return a comm hook that runs ``hook``, and then ``restore(result, bucket's buffer)``."""
+
     def restoring_hook(
         state: object, bucket: torch._C._distributed_c10d.GradBucket
     ) -> torch.futures.Future[Tensor]:

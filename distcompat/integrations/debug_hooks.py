@@ -1,11 +1,11 @@
-"""Keeping torch's debugging hooks off the probe's private group.
+"""Keeps torch's debugging hooks off the probe's private group.
 
-From torch 2.16 every new group gets them, and each would take a trial for a call of the job's:
+From torch 2.16 every new group gets these hooks, and each would mistake a trial for a job's call:
 
-- The flight recorder's analyser blames ranks for the calls that gloo refuses. It also lines the
-  ranks up by their entries' numbers, and only some ranks probe.
-- The NaN check raises for a dtype that it cannot read, on a broadcast's root alone.
-- The health check marks the whole process for a call that has failed.
+- The flight recorder's analyser blames ranks for the calls that gloo refuses. It also matches the
+  ranks' entries by number, and only some ranks run the probe.
+- The NaN check raises for a dtype that it cannot read, and in a broadcast only on the root.
+- The health check marks the whole process as unhealthy when a call fails.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def patch(ledger: Ledger) -> None:
 
 
 def _unless_private(original: Callable[..., Any], pg: Group, *args: Any, **kwargs: Any) -> Any:
-    # A group that is written in Python has no backend, and to ask for its name raises.
+    # A group that is written in Python has no backend, and asking for its name raises.
     if pg._device_types and pg.group_name.startswith("distcompat-"):
         return None
     return original(pg, *args, **kwargs)

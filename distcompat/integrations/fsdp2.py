@@ -1,7 +1,7 @@
-"""FSDP2's choice of ReduceOp.
+"""Makes FSDP2 use SUM where its own ReduceOp is not native, and repairs fsdp2-double-division.
 
-The group's fallback would cure a missing op too, but it must copy the gradients to scale them.
-FSDP2 knows that the factor is the same on all ranks, so it can use SUM and divide its own shard.
+The group's fallback would make up for a missing op too, but it must copy the gradients to scale
+them. FSDP2 knows that the factor is the same on all ranks, so it can use SUM and divide its shard.
 """
 
 import functools
@@ -38,19 +38,21 @@ _PARAMETERS = [
     "factor",
     "force_sum_reduction_for_comms",
 ]
-# In torch 2.6 and 2.7 it chooses no op. FSDP2 then uses AVG, whose fallback copies nothing.
+# In torch 2.6 and 2.7 the function chooses no op. FSDP2 then uses AVG, whose fallback needs no
+# copy.
 _WITHOUT_A_FACTOR = (_PARAMETERS[:3], _PARAMETERS[:4])
 _SEEN_TO_DIVIDE_TWICE = ((2, 10), (2, 11), (2, 12), (2, 13))
 
 _DIVIDES_TWICE = "FSDP2 would silently divide these gradients twice (fsdp2-double-division)."
 
 Choice = tuple[float | None, float | None, Any, Any]
-"""The divisors before and after, the reduce-scatter's op and the all-reduce's."""
+"""FSDP2's divisors before and after the reduction, its reduce-scatter op and its all-reduce op."""
 
 
 def patch(
     module: ModuleType, ledger: Ledger, registry: Registry, warn: Callable[[str], None]
 ) -> None:
+    """Wrap the function that chooses FSDP2's divisors and ops, if we know its signature."""
     function = getattr(module, _FUNCTION, None)
     parameters = function and list(inspect.signature(function).parameters)
     if parameters in _WITHOUT_A_FACTOR:
@@ -67,7 +69,7 @@ def patch(
     if "all_reduce_hook" in names:
         reason = "so that an all-reduce hook sees divided gradients, also where FSDP2 gets SUM"
         around = functools.partial(_with_divided_hook, names.index("all_reduce_hook"))
-        # Its caller has imported it by name already, or is about to.
+        # The calling module has already imported the function by name, or is about to.
         caller = sys.modules.get(f"{module.__package__}._fsdp_param_group")
         owner = caller if hasattr(caller, "foreach_reduce") else module
         ledger.wrap(owner, "foreach_reduce", reason, around)
@@ -75,13 +77,21 @@ def patch(
 
 class _Deferred(threading.local):
     divisor: float | None = None
-    """What this thread's latest reduction divides by after its hook, and stock's would before."""
+    """The divisor that this thread's latest reduction applies after its hook, or None.
+
+    This is set only where stock FSDP2 would have divided before the hook.
+    """
 
 
 _deferred = _Deferred()
 
 
 def _with_divided_hook(position: int, reduce: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call ``foreach_reduce`` so that its all-reduce hook sees divided gradients, as on stock.
+
+    With SUM forced, FSDP2 divides only after the hook. So we divide before the hook, and undo that
+    after it.
+    """
     hook = args[position] if len(args) > position else None
     if hook is None or dynamo.is_tracing():
         return reduce(*args, **kwargs)
@@ -97,6 +107,12 @@ def _with_divided_hook(position: int, reduce: Callable[..., Any], *args: Any, **
 
 
 class _Chooser:
+    """Wraps ``_get_gradient_divide_factors``, and corrects the `Choice` that it returns.
+
+    It forces SUM if the op is not trusted on the backend. It also drops the divisors if torch will
+    divide a one-rank shard by the factor anyway.
+    """
+
     def __init__(self, module: ModuleType, registry: Registry, warn: Callable[[str], None]) -> None:
         self._module = module
         self._registry = registry
@@ -136,19 +152,21 @@ class _Chooser:
                 status = verdict_of(plan.verdicts, cell).status
                 # Nearly every backend has AVG, and few have PREMUL_SUM.
                 trusted = status is Status.NATIVE or (status is Status.UNTESTED and op is Op.AVG)
-                trusted |= not plan.is_agreed  # Then only a sure gap may change the call.
+                # With no agreement, only a sure gap may change the op.
+                trusted |= not plan.is_agreed
                 forced = Fallback.FSDP2_FORCE_SUM in plan.force
                 if Fallback.FSDP2_FORCE_SUM not in skipped:
                     silent.warn(told, plan, cell, logs, outcome)
                 wants_sum |= not trusted or forced or plan.touches(cell)
-        # Forcing SUM must not bring on a double division that is then left in.
+        # Do not force SUM if that could cause a double division that we would not cancel.
         is_safe = divides_itself is False or (divides_itself and may_cancel)
         if wants_sum and is_safe and Fallback.FSDP2_FORCE_SUM not in skipped:
             self._registry.count(Fallback.FSDP2_FORCE_SUM)
             choice = choose(True)
         if divides_itself and may_cancel and choice[:2] != (None, None):
             self._registry.count(Fallback.FSDP2_DIVIDE_ONCE)
-            if force_sum_reduction_for_comms or not wants_sum:  # Else stock would not have.
+            # Otherwise only our forcing of SUM led to it, and stock would have been right.
+            if force_sum_reduction_for_comms or not wants_sum:
                 silent.say_once(told, _DIVIDES_TWICE, f"{_DIVIDES_TWICE} {outcome}", logs)
             choice = (None, None, *choice[2:])
         choice = stock if observes else choice
@@ -157,7 +175,7 @@ class _Chooser:
 
     @functools.cached_property
     def _branch_divides(self) -> bool | None:
-        """Whether torch divides a lone shard by the factor as well. None: unknown."""
+        """Whether torch also divides a one-rank shard by the factor, or None if we cannot tell."""
         try:
             return fsdp2_check.divides_twice(self._module)
         except Exception as error:
@@ -173,8 +191,10 @@ class _Chooser:
 def _plans(
     groups: tuple[Group, Group], states: list[GroupState | None], device_type: str
 ) -> list[Plan | None]:
-    """Under HSDP every rank of the mesh must choose alike, whatever its own groups' probes have
-    found since. A gap that only those know of gets the group's fallback.
+    """Return the plans of the shard group and the replica group, with None for a missing one.
+
+    Under HSDP every rank of the mesh must make the same choice, so we use the plans from before the
+    groups' own probes. A gap that only those probes found is repaired by the group's fallback.
     """
     is_mesh = all(group is not None and group.size() > 1 for group in groups)
     return [

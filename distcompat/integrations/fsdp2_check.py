@@ -1,7 +1,7 @@
-"""A numeric check for FSDP2's double division, which needs no model and no other rank.
+"""A numeric check for fsdp2-double-division that needs no model and no other rank.
 
-Some releases skip the reduce-scatter when the shard group has one rank and divide by the factor
-there, although the divisors that go with SUM already make up that factor.
+When the shard group has one rank, some torch releases skip the reduce-scatter and divide by the
+factor in its place. But the divisors that FSDP2 uses with SUM already include that factor.
 """
 
 import inspect
@@ -15,7 +15,7 @@ _FACTOR = 4.0
 
 
 class LoneGroup:
-    """As much of a one-rank group, and of FSDP2's reduce-scatter hook, as the check reaches."""
+    """A minimal stand-in for both a one-rank group and FSDP2's reduce-scatter."""
 
     def size(self) -> int:
         return 1
@@ -32,10 +32,11 @@ class LoneGroup:
 
 
 def divides_twice(module: ModuleType) -> bool:
-    """Send a gradient of ones through ``foreach_reduce``, with SUM forced.
+    """Return whether this torch's FSDP2 divides a one-rank shard's gradient twice.
 
-    It is told to hold back the all-reduce, as in gradient accumulation, so it returns the shard
-    before applying its divisor. If the shard has been divided by then, it will be twice.
+    A gradient of ones goes through ``foreach_reduce`` with SUM forced and the all-reduce held back,
+    as in gradient accumulation. FSDP2 then returns the shard before applying its divisor, so a
+    shard that has been divided already would be divided twice.
     """
     device, group, stream = torch.device("cpu"), LoneGroup(), torch.cpu.Stream()
     gradient = torch.ones(2, dtype=torch.float32, device=device)

@@ -1,6 +1,7 @@
-"""What ``torch.distributed._functional_collectives`` refuses above its kernels.
+"""Lets the functional collectives take a ``ReduceOp`` object, and gives AVG a backward.
 
-Its public functions are left alone, since ``torch.compile`` traces them in every DTensor program.
+``torch.distributed._functional_collectives`` refuses both before it reaches a kernel. Its public
+functions are not wrapped, since ``torch.compile`` traces them in every DTensor program.
 """
 
 import contextlib
@@ -33,7 +34,7 @@ _REDUCTIONS = (
 
 
 def expect(ledger: Ledger, registry: Registry, device: str) -> None:
-    """Patch the module for this device type, once the user has imported it."""
+    """Patch the functional collectives for this device type, once their module is imported."""
     if (_MODULE, device) not in ledger:
         reason = "it may refuse a ReduceOp object, and AVG's backward"
         ledger.record((_MODULE, device), Patch(f"{_MODULE}[{device}]", reason, lambda: None))
@@ -51,15 +52,18 @@ def _patch(ledger: Ledger, registry: Registry, device: str, module: ModuleType) 
 
 
 def _take_op_objects(ledger: Ledger, registry: Registry) -> None:
+    """Give ``ReduceOp`` a ``lower`` attribute, so that the functional collectives accept it."""
     reason = "the functional collectives take only an op's name"
     for kind in (dist.ReduceOp, dist.ReduceOp.RedOpType):
         ledger.replace(kind, "lower", reason, lambda original, patch: _Lower(registry))
 
 
 class _Lower:
-    """The functions call ``reduceOp.lower()``, and pass the string to a kernel.
+    """A descriptor for ``ReduceOp.lower``, which returns the op's name as a kernel takes it.
 
-    Only torch sees it: a user's code may tell an op from a string by this attribute.
+    The functional collectives call ``reduceOp.lower()`` and pass the string on. Only code in
+    ``torch.distributed`` can see the attribute, since a user's code may test for it to tell an op
+    from a string.
     """
 
     def __init__(self, registry: Registry) -> None:
@@ -79,7 +83,10 @@ class _Lower:
 def _add_backward(
     ledger: Ledger, registry: Registry, module: ModuleType, qualified: str, device: str
 ) -> None:
-    """An autograd kernel for the device comes before torch's own, which is for all of them."""
+    """Register a backward that takes AVG and PREMUL_SUM (functional-avg-no-backward).
+
+    Our autograd kernel is for one device type, and so takes precedence over torch's general one.
+    """
     namespace, _, name = qualified.partition("::")
     stock = getattr(module, f"{name}_backward", None)
     setup_context = getattr(module, f"{name}_setup_context", None)
@@ -101,7 +108,7 @@ def _add_backward(
         if op not in SUMS or not registry.allows(group, Fallback.AUTOGRAD_BACKWARD):
             return stock(ctx, gradients)
         as_sum = SimpleNamespace(**{**vars(ctx), "reduce_op": "sum"})
-        if op is Op.AVG:  # Before the sum, which could overflow where the mean does not.
+        if op is Op.AVG:  # Divide first, since the sum could overflow where the mean does not.
             return stock(as_sum, _times(gradients, 1 / group.size()))
         summed, *rest = stock(as_sum, gradients)
         return _times(summed, float(factor)), *rest
@@ -113,7 +120,10 @@ def _add_backward(
 
 
 def _refuses_avg(backward: Callable[..., Any]) -> bool:
-    """It checks the op first. One that goes on fails here for want of a gradient."""
+    """Return whether one of torch's backward functions refuses AVG, by calling it.
+
+    Such a function checks the op first. One that accepts AVG then fails on the missing gradient.
+    """
     with contextlib.suppress(AttributeError, TypeError):
         try:
             backward(SimpleNamespace(group_name="", group_size=1, reduce_op="avg"), None)

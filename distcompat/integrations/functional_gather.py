@@ -1,4 +1,4 @@
-"""The functional all-gather along a negative dim: functional-gather-negative-dim."""
+"""Repairs the functional all-gather along a negative dim (functional-gather-negative-dim)."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -14,10 +14,11 @@ from distcompat.intercept.ledger import Ledger, Patch
 from distcompat.plan.fallback_names import Fallback
 
 _HELPER = "_maybe_view_chunk_cat"
-"""What puts the gathered parts along the dim. Every form of the gather ends in it."""
+"""torch's function that arranges the gathered parts along the dim, in every form of the gather."""
 
 
 def patch(ledger: Ledger, registry: Registry, module: ModuleType) -> None:
+    """Make torch's helper count a negative ``gather_dim`` from the front, before torch 2.16."""
     if not hasattr(module, _HELPER) or (release(torch.__version__) or (2,)) >= (2, 16):
         return
 
@@ -29,7 +30,7 @@ def patch(ledger: Ledger, registry: Registry, module: ModuleType) -> None:
 
     def make(original: Callable[..., Tensor], patch: Patch) -> Any:
         def along_dim(res: Tensor, group_size: int, gather_dim: int) -> Tensor:
-            """torch.compile traces this."""
+            """Call the helper with a non-negative dim. ``torch.compile`` traces this."""
             if -res.dim() <= gather_dim < 0 and is_allowed():
                 gather_dim += res.dim()
             return original(res, group_size, gather_dim)

@@ -1,4 +1,7 @@
-"""DeviceMesh, which splits the default group when it has a ``device_id``, able or not."""
+"""Lets a DeviceMesh be built on a backend that cannot split a group (xccl-no-split).
+
+If the default group has a ``device_id``, DeviceMesh splits it whether or not the backend can.
+"""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -14,6 +17,8 @@ from distcompat.plan.fallback_names import Fallback
 
 
 def patch(ledger: Ledger, registry: Registry) -> None:
+    """Make DeviceMesh fall back to ``new_group`` when ``split_group`` is refused."""
+
     def split(original: Callable[..., Group], *args: Any, **kwargs: Any) -> Group:
         world = process_groups.default_group()
         state = registry.state_of(world)
@@ -24,8 +29,8 @@ def patch(ledger: Ledger, registry: Registry) -> None:
             try:
                 return original(**kwargs)
             except RuntimeError as error:
-                # Both are raised on every rank, before a group is named or anything is sent. A
-                # Python subclass has no backends to ask.
+                # Both refusals come on every rank, before a group is named or anything is sent. The
+                # second is from a Python subclass of ProcessGroup, which has no backends to split.
                 is_refusal = (
                     "support splitting" in str(error) or not kwargs["parent_pg"]._device_types
                 )
@@ -41,7 +46,10 @@ def patch(ledger: Ledger, registry: Registry) -> None:
 
 
 def _by_new_group(split_ranks: Sequence[list[int]], **given: Any) -> Group:
-    """As DeviceMesh does without a ``device_id``: every rank creates every group."""
+    """Create every subgroup on every rank, as DeviceMesh does without a ``device_id``.
+
+    Returns the subgroup that this rank is in, or None.
+    """
     keywords: dict[str, Any] = {
         name: given.get(name) for name in ("timeout", "pg_options", "group_desc")
     }

@@ -1,6 +1,7 @@
-"""``torch.distributed.nn.functional``, which takes a rank of the group for a global one.
+"""Repairs ``torch.distributed.nn.functional`` on subgroups (nn-functional-subgroup-ranks).
 
-See nn-functional-subgroup-ranks. Wherever the two are the same, torch's own code runs.
+That module mistakes a group rank for a global rank. Wherever the two are equal, torch's own code
+still runs.
 """
 
 import inspect
@@ -39,7 +40,7 @@ class _Broadcast(Function):
 
 
 class _Reduce(Function):
-    """Broadcast's adjoint: the sum on the root, and zeros elsewhere."""
+    """The backward of a broadcast: the sum on the root, and zeros on the other ranks."""
 
     @staticmethod
     def forward(ctx: Any, dst: int, group: Group, tensor: Tensor) -> Tensor:
@@ -95,12 +96,16 @@ class _AlltoAll(Function):
 
 
 def _root_differs(root: int, group: Group, *_: Any) -> Group:
+    """Return the group if the root's group rank differs from its global rank, or else None."""
     members = _members(group)
     return group if root in members and members.index(root) != root else None
 
 
 def _ranks_differ(group: Group, *_: Any) -> Group:
-    """On gloo, torch's all-to-all is a scatter from each of the ranks 0, 1, 2 and so on."""
+    """Return the group if torch's all-to-all would use the wrong ranks on it, or else None.
+
+    On gloo, torch builds it from one scatter from each of the global ranks 0, 1, 2 and so on.
+    """
     members = _members(group)
     is_right = members == list(range(len(members))) or dist.get_backend(group) != "gloo"
     return None if is_right else group
@@ -117,10 +122,14 @@ _FUNCTIONS: dict[type[Function], tuple[list[str], Callable[..., Group]]] = {
     _Scatter: (["ctx", "src", "group", "tensors"], _root_differs),
     _AlltoAll: (["ctx", "group", "out_tensor_list", "tensors"], _ranks_differ),
 }
-"""For each, the parameters of torch's own, and the group of a call that it gets wrong."""
+"""For each of our functions, the parameters that torch's version must have, and a test.
+
+The test takes a call's arguments, and returns its group if torch gets that call wrong.
+"""
 
 
 def patch(module: ModuleType, ledger: Ledger, registry: Registry) -> None:
+    """Repair the module's functions on subgroups, and the backward of ``_all_gather_base``."""
     for ours, (parameters, _) in _FUNCTIONS.items():
         theirs = getattr(module, ours.__name__, None)
         if theirs is None or list(inspect.signature(theirs.forward).parameters) != parameters:
@@ -131,7 +140,8 @@ def patch(module: ModuleType, ledger: Ledger, registry: Registry) -> None:
     def gather_backward(original: Callable[..., Any], ctx: Any, gradient: Tensor) -> Any:
         try:
             return original(ctx, gradient)
-        except RuntimeError as error:  # It knows only NCCL and XCCL, and has sent nothing.
+        # torch's backward supports only NCCL and XCCL, and refuses before sending anything.
+        except RuntimeError as error:
             group = ctx.group or process_groups.default_group()
             is_refusal = str(error) == "Backend not supported!"
             if not (is_refusal and registry.allows(group, Fallback.AUTOGRAD_BACKWARD)):
@@ -145,7 +155,11 @@ def patch(module: ModuleType, ledger: Ledger, registry: Registry) -> None:
 
 
 def _loses_gradient(broadcast: Any) -> bool:
-    """Run its code alone, as global rank 1, which is rank 0 of its group and the source."""
+    """Return whether torch's broadcast zeroes the root's gradient on a subgroup.
+
+    This runs its code on stand-ins, as global rank 1, which is both rank 0 of its group and the
+    root.
+    """
     stand_ins = {
         "dist": SimpleNamespace(
             get_rank=lambda group=None: 1 if group is None else 0, broadcast=lambda *_, **__: None
@@ -161,12 +175,13 @@ def _loses_gradient(broadcast: Any) -> bool:
     try:
         forward(ctx, 1, "a subgroup", tensor)
         backward(ctx, tensor)
-    except Exception:  # It has been rewritten. Ours is right either way.
+    except Exception:  # torch has rewritten it. Our version is right either way.
         return True
     return bool(lost)
 
 
 def _replace(theirs: Any, ours: type[Function], ledger: Ledger, registry: Registry) -> None:
+    """Make torch's function run ours instead, on just the calls that it would get wrong."""
     stock, wrong_on = theirs.apply, _FUNCTIONS[ours][1]
 
     def make(_: Any, patch: Patch) -> Any:

@@ -1,4 +1,4 @@
-"""The hook on every optimizer's step."""
+"""Registers a hook that runs before every optimizer's step."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from distcompat.intercept.ledger import Ledger, Patch
 
 
 def before_each_step(ledger: Ledger, reason: str, action: Callable[[Any], None]) -> None:
-    """Call ``action`` with the optimizer, unless ``torch.compile`` is tracing its step."""
+    """Call ``action(optimizer)`` before each step, except while ``torch.compile`` traces one."""
     untraced = dynamo.untraced(action)
 
     def hook(optimizer: Any, args: Any, kwargs: Any) -> None:

@@ -1,4 +1,7 @@
-"""What a job takes from a saved report, for one backend. Small, as every rank sends its own."""
+"""What a job learns about one backend from the saved report that ``DISTCOMPAT_FROM`` names.
+
+The form is compact, because every rank sends its own copy to the others.
+"""
 
 import functools
 import operator
@@ -14,14 +17,14 @@ from distcompat.plan.verdicts import REPORT, Status, Verdict
 
 _DETAIL = "by the report that DISTCOMPAT_FROM names"
 _SURE = 8
-"""The smaller sizes are clear of a rare fault once this many wrong calls should have shown."""
+"""How many wrong calls we would have expected at the smaller sizes before we trust those sizes."""
 _LEAST_BYTES = 64
-"""Pieces any smaller than this are no repair."""
+"""The smallest usable size limit. A call that needs smaller pieces counts as wrong."""
 
 
 @functools.cache
 def _positions() -> dict[Cell, int]:
-    """The same on every rank, whatever its torch."""
+    """Return a number for each cell, which is the same on every rank and every torch release."""
     of_xla = [Cell(Collective.PERMUTE), *map(in_subgroups, Collective)]
     cells = dict.fromkeys([*Grid(tuple(Collective), tuple(DTYPES)).cells(), *of_xla])
     return {cell: position for position, cell in enumerate(cells)}
@@ -29,15 +32,20 @@ def _positions() -> dict[Cell, int]:
 
 @dataclass(frozen=True)
 class Advice:
+    """The calls that a report found refused, wrong, or right only below some size."""
+
     refused: int = 0
     wrong: int = 0
-    """A bit for each cell."""
+    """A bit mask, like ``refused``, with a bit at the position of each such cell."""
     limits: tuple[tuple[int, int], ...] = ()
     """`SizeLimits.swept`, with each cell as its position."""
     ranks: int = 1
 
     def overrule(self, verdicts: dict[Cell, Verdict]) -> None:
-        """Only towards caution: what this job's own probe has seen to fail stays as it is."""
+        """Mark in ``verdicts`` the cells that the report found wrong or refused.
+
+        A verdict can only get worse, and one that is already a gap stays as it is.
+        """
         for status, cells in ((Status.WRONG, self.wrong), (Status.REFUSED, self.refused)):
             for cell, verdict in verdicts.items():
                 if cells >> _positions()[cell] & 1 and not verdict.is_gap:
@@ -59,7 +67,7 @@ class Advice:
 
 
 def merged(advices: Iterable[Advice]) -> Advice:
-    """Every gap that any has, and the lowest of their limits."""
+    """Combine the ranks' advice: every gap that any of them has, and the lowest of their limits."""
     advices, limits = list(advices), defaultdict(set)
     for advice in advices:
         for position, most in advice.limits:
@@ -73,7 +81,10 @@ def merged(advices: Iterable[Advice]) -> Advice:
 
 
 def advice_in(report: Mapping[str, Any], backend: str, device: str) -> Advice | None:
-    """None if the report says nothing of this backend. A damaged one raises what Python does."""
+    """Return a report's advice on a backend and device type, or None if it has none.
+
+    A damaged report raises an ordinary error, such as ``KeyError`` or ``TypeError``.
+    """
     place, gaps = (backend, device), {Status.REFUSED: 0, Status.WRONG: 0}
     entries = [entry for group in report["capabilities"] for entry in group["backends"]]
     entries = [entry for entry in entries if (entry["backend"], entry["device"]) == place]
@@ -102,12 +113,16 @@ def advice_in(report: Mapping[str, Any], backend: str, device: str) -> Advice | 
 
 
 def _serves(given: str, device: str, backend: str) -> bool:
-    """The doctor's ``--backend`` may be compound."""
+    """Return whether the doctor's ``--backend``, which may be compound, names this backend."""
     return any(entry in ((device, backend), ("", backend)) for entry in backend_string.parse(given))
 
 
 def right_up_to(rows: list[Mapping[str, Any]]) -> int | None:
-    """For one call's rows of a sweep, by size. In bytes: 0 for always, None for no size."""
+    """Return the largest size in bytes up to which a swept call can be trusted.
+
+    ``rows`` holds the sweep's rows for one call, in order of size. The result is 0 if the call was
+    right at every size, and None if it can be trusted at none.
+    """
     failed = [index for index, row in enumerate(rows) if row["wrong_calls"] or row.get("refused")]
     if not failed:
         return 0

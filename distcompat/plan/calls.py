@@ -27,10 +27,12 @@ _CPU = torch.device("cpu")
 
 @dataclass
 class Call:
-    """``inputs`` are read and ``outputs`` are written; a tensor reduced in place is in both.
+    """One rank's part in a collective: its tensors, op and root.
 
-    A side that this rank does not have is empty: the outputs of a broadcast's root, say, or those
-    of a reduce's other ranks. ``all_gather_coalesced`` lists its outputs rank by rank.
+    ``inputs`` are read and ``outputs`` are written, so a tensor that is reduced in place is in
+    both. A list is empty where this rank has no such tensors, as with the outputs on a broadcast's
+    root, or on the other ranks of a reduce. ``all_gather_coalesced`` lists its outputs rank by
+    rank.
     """
 
     collective: Collective
@@ -40,19 +42,20 @@ class Call:
     inputs: list[Tensor]
     op: Op | None = None
     factor: float | Tensor = 1.0
-    """PREMUL_SUM's."""
+    """The factor of PREMUL_SUM."""
     peer: int | None = None
-    """The root, or the other end of a send or recv (None: any), as a rank of the group."""
+    """The group rank of the root, or of the peer of a send or recv. None in a recv from any rank.
+    """
     tag: int = 0
     output_splits: tuple[int, ...] = ()
     input_splits: tuple[int, ...] = ()
-    """``all_to_all_single``'s, in rows. Empty means equal parts."""
+    """The split sizes of ``all_to_all_single``, in rows. Empty means equal parts."""
     owns_inputs: bool = False
-    """The inputs are copies made by a fallback, so a later one may overwrite them."""
+    """Whether the inputs are copies made by a fallback, which a later fallback may overwrite."""
     divides_first: bool = False
-    """The plan has a float AVG all-reduce divided before it is summed."""
+    """Whether a float AVG all-reduce is to be divided before it is summed."""
     barrier_device: torch.device = _CPU
-    """A barrier has no tensor to tell its device by."""
+    """The device of a barrier, which has no tensor to take it from."""
 
     def but(self, **changes: Any) -> "Call":
         """Return a copy with these fields changed, faster than ``dataclasses.replace`` does."""
@@ -71,7 +74,10 @@ class Call:
 
     @property
     def in_place(self) -> bool:
-        """Not when just one part is on both sides, as in ``all_gather(parts, parts[0])``."""
+        """Whether the inputs are the very same tensors as the outputs.
+
+        Sharing just one part, as ``all_gather(parts, parts[0])`` does, does not count.
+        """
         inputs, outputs = self.inputs, self.outputs
         if not inputs or not outputs or inputs[0] is not outputs[0]:
             return False
@@ -81,7 +87,10 @@ class Call:
 
     @property
     def may_write_a_part(self) -> bool:
-        """gloo and MPI take a message that is shorter than its buffer, and leave the rest."""
+        """Whether the call may leave some of its output unwritten.
+
+        On gloo and MPI, a recv accepts a message that is shorter than its buffer.
+        """
         return self.collective is Collective.RECV
 
     @property
@@ -94,7 +103,7 @@ class Call:
 
     @property
     def cells(self) -> list[Cell]:
-        """A coalesced call has one for each dtype. They are in the same order on every rank."""
+        """The call's cell or, if it is coalesced, one for each dtype, in the inputs' order."""
         if self.collective not in UNCOALESCED:
             return [self.cell]
         dtypes = dict.fromkeys(DTYPE_NAMES[tensor.dtype] for tensor in self.inputs)
@@ -106,7 +115,7 @@ class Call:
         return len({tensor.numel() for tensor in self.tensors}) > 1
 
     def uncoalesced(self) -> list["Call"]:
-        """The single calls that a coalesced one stands for. Any other call stands for itself."""
+        """Return the single calls that make up a coalesced call, or else just this call."""
         single = UNCOALESCED.get(self.collective)
         if single is None:
             return [self]

@@ -1,6 +1,7 @@
 """The names of what can be asked of a backend: collectives, ops, dtypes and tensor traits.
 
-A `Cell` is one combination. The probe gives each a verdict, and the plan a route.
+A `Cell` is one combination of these, and so one kind of call. The probe gives each cell a verdict,
+and the plan gives a route of fallbacks to those that need one.
 """
 
 import functools
@@ -38,7 +39,7 @@ class Collective(Name):
     ALL_GATHER_COALESCED = "all_gather_coalesced"
     ALL_GATHER_TENSOR_COALESCED = "all_gather_into_tensor_coalesced"
     PERMUTE = "collective_permute"
-    """Only XLA has it."""
+    """Only XLA has this collective."""
 
 
 class Op(Name):
@@ -54,6 +55,8 @@ class Op(Name):
 
 
 class TensorTrait(Name):
+    """A property of a call's tensors, other than their dtype, that a backend may get wrong."""
+
     STRIDED = "strided"
     """A view with gaps, such as a matrix's column."""
     TRANSPOSED = "transposed"
@@ -63,17 +66,19 @@ class TensorTrait(Name):
     UNEVEN = "uneven"
     """The parts differ in size."""
     SUBGROUP = "subgroup"
-    """On XLA, where a group is an argument of the call: it is not the whole world."""
+    """The call is on a subgroup. Used only on XLA, where the group is an argument of the call."""
 
 
 class Kind(Name):
+    """A family of dtypes that have the same meaningful ops."""
+
     BOOL = "bool"
     SIGNED = "signed"
     UNSIGNED = "unsigned"
     FLOAT = "float"
     COMPLEX = "complex"
     PACKED = "packed"
-    """Several numbers to a byte. torch has no arithmetic for them."""
+    """Dtypes that hold several numbers in one byte. torch has no arithmetic for them."""
 
 
 class DType(NamedTuple):
@@ -118,7 +123,7 @@ MEANINGFUL: dict[Kind, tuple[Op, ...]] = {
     Kind.COMPLEX: SUMS,
     Kind.PACKED: (),
 }
-"""The ops that have a result: torch's documented ones, and NCCL's where the docs are silent."""
+"""The ops that have a defined result for each kind of dtype: by torch's docs, or else by NCCL."""
 
 UNCOALESCED = {
     Collective.ALL_REDUCE_COALESCED: Collective.ALL_REDUCE,
@@ -152,7 +157,7 @@ MAY_BE_STACKED = frozenset(
 
 
 class Cell(NamedTuple):
-    """A collective with a dtype (and an op, if it reduces), with a trait, or with both."""
+    """A kind of call: a collective with a dtype (and an op, if it reduces), a trait, or both."""
 
     collective: Collective
     op: Op | None = None
@@ -164,7 +169,7 @@ class Cell(NamedTuple):
 
     @classmethod
     def of(cls, collective: str, op: str | None, dtype: str | None, trait: str | None) -> "Cell":
-        """From plain strings, as JSON gives them back."""
+        """Build a cell from plain strings, such as those in a JSON report."""
         return cls(
             Collective(collective),
             Op(op) if op else None,
@@ -187,7 +192,7 @@ class Grid:
     dtypes: tuple[str, ...]
 
     def cells(self) -> tuple[Cell, ...]:
-        """Every cell that gets a verdict, in a fixed order."""
+        """Return every cell that gets a verdict, in a fixed order."""
         return _cells(self)
 
     def _walk(self) -> Iterator[Cell]:

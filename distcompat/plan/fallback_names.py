@@ -4,7 +4,10 @@ from distcompat.plan.cells import Name
 
 
 class Fallback(Name):
-    """The values are public: ``DISTCOMPAT_FORCE``, ``DISTCOMPAT_SKIP`` and reports use them."""
+    """A fallback or a patch, by name.
+
+    The values are public: ``DISTCOMPAT_FORCE``, ``DISTCOMPAT_SKIP`` and reports use them.
+    """
 
     AVG = "avg"
     PREMUL_SUM = "premul_sum"

@@ -1,4 +1,4 @@
-"""A backend's hundreds of gaps in a few words. Pure."""
+"""Summarizes the hundreds of calls that a backend may refuse or get wrong in a few words."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,11 +11,11 @@ _STATUSES = {SILENT: ("wrong",), "refused or unsafe": ("refused", "distrusted")}
 _TRAITS = {"stacked": "stacked parts", "uneven": "uneven parts", "subgroup": "subgroups"}
 _MOST_TOPICS = 6
 _USUAL = 20
-"""A call on a dtype that every job uses counts for this many others."""
+"""The weight of a call on float32 or bfloat16, which every job uses. Other calls weigh 1."""
 
 
 def summary(verdicts: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
-    """What becomes of the calls, and which they are."""
+    """Yield each outcome, such as "silently wrong, repaired", with the calls that have it."""
     for words, statuses in _STATUSES.items():
         for is_repaired in (False, True):
             rows = [
@@ -29,7 +29,11 @@ def summary(verdicts: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
 
 
 def named(rows: list[dict[str, Any]], verdicts: list[dict[str, Any]]) -> str:
-    """Name the widest topics in which every call is a gap, until they cover the rows."""
+    """Describe ``rows`` by a few topics, such as "AVG" or "reducing float8".
+
+    A wide topic is used only if no call in ``verdicts`` that falls under it is native or untested.
+    The topics that cover the most rows come first.
+    """
     others = [row for row in verdicts if row["status"] in ("native", "untested")]
     working = {topic for row in others for topic in _topics(row)}
     members: dict[str, set[int]] = {}
@@ -48,7 +52,11 @@ def named(rows: list[dict[str, Any]], verdicts: list[dict[str, Any]]) -> str:
 
 
 def _topics(row: dict[str, Any]) -> list[str]:
-    """Widest first. A trait is worth naming as a whole even if some collective takes it."""
+    """Return the topics that a row falls under, from the widest to the narrowest.
+
+    A trait's narrowest topic is the trait itself, which is worth naming even if some collectives
+    handle it.
+    """
     collective, op, dtype, trait = (row[key] for key in ("collective", "op", "dtype", "trait"))
     if trait:
         return [collective, _TRAITS.get(trait, f"{trait} tensors")]

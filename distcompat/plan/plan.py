@@ -1,4 +1,7 @@
-"""Verdicts in, the fallbacks for each call out. Pure, so every rank arrives at the same plan."""
+"""Turns a backend's verdicts into a plan, which lists the fallbacks for each kind of call.
+
+The plan depends only on its inputs, so ranks that share their verdicts get the same plan.
+"""
 
 import heapq
 from collections import defaultdict
@@ -26,7 +29,10 @@ from distcompat.plan.size_limits import SizeLimits
 from distcompat.plan.verdicts import Status, Verdicts, verdict_of
 
 _UNTESTED_COST = 50
-"""More than any fallback costs, except an all-to-all by broadcasts, which is the last resort."""
+"""The cost of a route's ending in an untested call.
+
+This is more than any fallback costs, except an all-to-all by broadcasts, which is the last resort.
+"""
 
 
 class Step(NamedTuple):
@@ -36,16 +42,17 @@ class Step(NamedTuple):
 
 
 Route = tuple[Step, ...]
-"""Each step calls the next one; the last calls the backend."""
+"""A chain of fallbacks. Each step calls the next one, and the last calls the backend."""
 
 Routes = Mapping[Cell, Route]
 
 Withdrawn = Collection[tuple[Cell, Fallback]]
+"""Fallbacks that must not be used for a cell, because they failed when the probe tried them."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What to do with the calls to one backend on one device type. Any other cell runs natively."""
+    """How to run the calls to one backend on one device type. A cell with no route is native."""
 
     backend: str
     device: str
@@ -53,21 +60,27 @@ class Plan:
     verdicts: Verdicts
     routes: Routes
     broken: frozenset[Cell]
-    """Refused or wrong, and without a route: these raise."""
+    """The cells that are refused or wrong and have no route. Such a call raises."""
     needs_contiguous: frozenset[Collective]
-    """These are given only contiguous tensors."""
+    """The collectives that must be given only contiguous tensors."""
     wrapped: frozenset[Collective]
+    """The collectives of which some call may need repair."""
     force: frozenset[str]
     skip: frozenset[str]
     withdrawn: Withdrawn
     limits: SizeLimits
     is_agreed: bool = True
-    """False if a peer may not have this plan. Then a dense tensor must go as its memory lies."""
+    """Whether every rank is known to have this plan.
+
+    If not, a peer may run stock torch, so a dense tensor must be sent in the order of its memory.
+    """
 
     def touches(self, cell: Cell) -> bool:
+        """Return whether a cell has a route or is broken, and so does not run natively."""
         return cell in self.routes or cell in self.broken
 
     def is_meaningless(self, cell: Cell) -> bool:
+        """Return whether a cell's op has no meaning for its dtype, so that the call must raise."""
         if cell.has_meaning:
             return False
         # NCCL has no PREMUL_SUM on integers, but a backend that has the op may have its own answer.
@@ -77,9 +90,9 @@ class Plan:
         return True
 
     def may_repair(self, cell: Cell) -> bool:
-        """Whether some call of this kind on contiguous tensors would be kept from the backend.
+        """Return whether some call of this kind on contiguous tensors would be repaired or raise.
 
-        This goes by facts that all members share, so not by a call's sizes.
+        The answer must be the same on every rank, so it does not depend on a call's sizes.
         """
         forms = [cell]
         if cell.collective in ALL_TO_ALLS:
@@ -101,10 +114,22 @@ def make_plan(
     withdrawn: Withdrawn = (),
     limits: SizeLimits | None = None,
 ) -> Plan:
+    """Choose the cheapest route for every cell that the backend cannot be trusted with.
+
+    Args:
+        backend: The backend's name.
+        device: The device type of the tensors.
+        verdicts: What is known of each cell.
+        force: Fallbacks to use wherever they can apply, from ``DISTCOMPAT_FORCE``.
+        skip: Fallbacks never to use, from ``DISTCOMPAT_SKIP``.
+        withdrawn: Fallbacks not to use for particular cells.
+        limits: The sizes above which a call must be sent in pieces.
+    """
     limits = limits if limits and Fallback.IN_PIECES not in skip else SizeLimits()
     traits = traits_of(backend)
     judged = {cell: verdict_of(verdicts, cell) for cell in _callable_cells(verdicts)}
-    # Where an untested call is tried before its first use, it is as good a target as any.
+    # Some backends have each untested call tried before its first use. There, an untested call is
+    # as good a target as a tested one.
     is_final = traits.catalogue_decides or traits.probes_privately
     graph = _Graph(judged, skip, withdrawn, _UNTESTED_COST if is_final else 0, traits.divides_first)
     routes = graph.cheapest_routes()
@@ -141,7 +166,7 @@ def make_plan(
 
 @dataclass(frozen=True)
 class _Graph:
-    """The cells that a call can have, joined by the fallbacks that may be used."""
+    """A graph whose nodes are cells, and whose edges are the fallbacks that may be used."""
 
     verdicts: Verdicts
     skip: frozenset[str]
@@ -150,14 +175,17 @@ class _Graph:
     divides_first: bool
 
     def steps_from(self, cell: Cell) -> Iterator[tuple[Step, int]]:
-        """Each with its cost."""
+        """Yield each step that is allowed from a cell, with its cost."""
         for fallback, target, cost in rewrites(cell, self.divides_first):
             is_allowed = fallback not in self.skip and (cell, fallback) not in self.withdrawn
             if is_allowed and target in self.verdicts:
                 yield Step(fallback, target), cost
 
     def cheapest_routes(self) -> dict[Cell, Route]:
-        """For each gap that has one. Dijkstra's search, backwards from the cells with no gap."""
+        """Return the cheapest route for each gap that has one.
+
+        This is Dijkstra's search, run backwards from the cells that have no gap.
+        """
         gaps = [cell for cell, verdict in self.verdicts.items() if verdict.is_gap]
         callers: dict[Cell, list[tuple[Cell, Step, int]]] = defaultdict(list)
         for cell in gaps:
@@ -185,7 +213,7 @@ class _Graph:
         return {cell: cheapest[cell] for cell in gaps if cell in cheapest}
 
     def forced_routes(self, force: frozenset[str], routes: Routes) -> Routes:
-        """Every cell that a forced fallback can take, with a gap or without."""
+        """Return a route for each cell that a forced fallback can run, even if it has no gap."""
         forced = {}
         for cell in self.verdicts:
             for step, _ in self.steps_from(cell):
@@ -196,6 +224,7 @@ class _Graph:
         return forced
 
     def cheaper_endings(self, routes: Routes) -> Routes:
+        """Return the routes that are cheaper if they end in an all-reduce, with that step added."""
         extended = {}
         for cell, route in routes.items():
             source = route[-2].target if len(route) > 1 else cell
@@ -207,7 +236,10 @@ class _Graph:
         return extended
 
     def keep_forms_in_step(self, routes: dict[Cell, Route]) -> None:
-        """Give a route to the cells that must go the same way as another that has one."""
+        """Add routes for the cells that must go the same way as a related cell.
+
+        An even all-to-all follows the uneven one, and a coalesced call follows its single form.
+        """
         for cell in self.verdicts:
             if cell.collective in ALL_TO_ALLS and cell.trait and cell in routes:
                 # One rank may see equal parts while another does not, and both must make one call.
@@ -219,7 +251,10 @@ class _Graph:
 
 
 def _callable_cells(verdicts: Verdicts) -> Iterator[Cell]:
-    """The values that ``Call.cell`` can take. Unevenness changes the call on the wire."""
+    """Yield the values that ``Call.cell`` can take.
+
+    Uneven parts are the only trait among them, since they alone change what the backend is asked.
+    """
     for cell in verdicts:
         if cell.trait is None:
             yield cell

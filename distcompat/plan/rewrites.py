@@ -45,17 +45,18 @@ _SINGLE_FORMS = {
 
 
 def divides_first(cell: Cell) -> bool:
-    """Whether this AVG can be divided in place and then summed, in its own dtype."""
+    """Return whether a cell is an AVG that can be divided in place, then summed in its dtype."""
     is_float = cell.dtype in ("float16", "bfloat16", "float32", "float64")
     return cell.collective is Collective.ALL_REDUCE and cell.op is Op.AVG and is_float
 
 
 def sums_in_halves(cell: Cell) -> bool:
-    """Whether this AVG's sum could overflow the widest dtype that there is."""
+    """Return whether a cell is an AVG whose sum could overflow even the widest integer dtype."""
     return cell.op is Op.AVG and cell.dtype in ("int64", "uint64")
 
 
 def rewrites(cell: Cell, may_divide_first: bool = False) -> Iterator[Rewrite]:
+    """Yield each fallback that can run this cell, with the cell that it calls and its cost."""
     if may_divide_first and divides_first(cell):
         yield Fallback.AVG, cell._replace(op=Op.SUM), 2
     elif cell.collective is Collective.BARRIER:
@@ -68,10 +69,11 @@ def rewrites(cell: Cell, may_divide_first: bool = False) -> Iterator[Rewrite]:
 
 
 def cheaper_ending(source: Cell, fallback: Fallback, target: Cell) -> Cell | None:
-    """An all-reduce that beats ``target``, after a fallback that has copied the input.
+    """Return an all-reduce to use in place of the reduce-scatter ``target``, or None.
 
-    Only for a backend whose reduce-scatter is an all-reduce of a copy. All-reducing the first copy
-    in place takes a third less time (benchmarks/choices.py). Elsewhere it doubles the traffic.
+    This is only for a backend whose reduce-scatter is an all-reduce of a copy. If the fallback has
+    already copied the input, all-reducing that copy in place saves a second one (see
+    benchmarks/choices.py). On any other backend it would double the traffic.
     """
     copies = fallback is Fallback.PREMUL_SUM or (
         fallback in (Fallback.WIDEN, Fallback.AVG) and source.dtype != target.dtype
@@ -104,11 +106,15 @@ def _reductions(cell: Cell) -> Iterator[Rewrite]:
 
 
 def _has_arithmetic(dtype: str) -> bool:
-    """torch can do little more than convert float8 and the wide unsigned integers."""
+    """Return whether torch can compute in a dtype.
+
+    On float8 and the wide unsigned integers, torch can do little more than convert.
+    """
     return not dtype.startswith(("float8", "uint16", "uint32", "uint64"))
 
 
 def _movements(cell: Cell) -> Iterator[Rewrite]:
+    """Yield the rewrites of a collective that only moves data."""
     collective, _, dtype, trait = cell
     if dtype != "uint8":
         yield Fallback.AS_BYTES, Cell(collective, None, "uint8", trait), 1
@@ -121,6 +127,7 @@ def _movements(cell: Cell) -> Iterator[Rewrite]:
 
 
 def _other_forms(cell: Cell) -> Iterator[Rewrite]:
+    """Yield the rewrite between a collective's list form and its single-tensor form."""
     if cell.collective in _LIST_FORMS:
         yield Fallback.AS_LIST, Cell(_LIST_FORMS[cell.collective], *cell[1:]), 3
     elif cell.collective is Collective.ALL_TO_ALL:

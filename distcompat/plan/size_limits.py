@@ -1,4 +1,4 @@
-"""The sizes up to which the doctor's sweep has found a call right, where it is wrong above."""
+"""Size limits for calls that the doctor's sweep found right when small and wrong when large."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,17 +18,21 @@ _SWEPT = {
     **dict.fromkeys(ALL_TO_ALLS, Collective.ALL_TO_ALL_SINGLE),
     Collective.BROADCAST: Collective.BROADCAST,
 }
-"""The form that is swept for each. A backend runs them with the same kernels."""
+"""The collective that the sweep tries in place of each. A backend uses the same kernels for both.
+"""
 
 _WITHOUT_PARTS = (Collective.ALL_REDUCE, Collective.BROADCAST)
 
 
 @dataclass(frozen=True)
 class SizeLimits:
+    """The largest size at which each swept call was still right. False if no call has a limit."""
+
     swept: Mapping[Cell, int] = field(default_factory=dict)
-    """The elements in the largest tensor. 0 for a call that was right at every size."""
+    """The number of elements in the largest tensor, or 0 for a call that was right at every size.
+    """
     ranks: int = 1
-    """Of the sweep."""
+    """The number of ranks that ran the sweep."""
 
     def __bool__(self) -> bool:
         return any(self.swept.values())
@@ -39,13 +43,17 @@ class SizeLimits:
         return {collective for collective, form in _SWEPT.items() if form in limited}
 
     def longest_part(self, cell: Cell, size: int) -> int | None:
-        """In elements, on a group of this size. None if there is no limit."""
+        """Return the most elements that one rank's part may have, or None if there is no limit.
+
+        ``size`` is the number of ranks in the group.
+        """
         form = _SWEPT.get(cell.collective)
         if form is None or not self:
             return None
         most = self.swept.get(Cell(form, cell.op, cell.dtype))
         if most is None:
-            # Nobody knows whether the fault goes by elements or by bytes, so both count.
+            # This op and dtype were not swept, so borrow the limits of those that were. The fault
+            # may depend on the number of elements or of bytes, so respect both.
             width = DTYPES[str(cell.dtype)].size
             limits = [
                 min(limit, limit * DTYPES[str(like.dtype)].size // width)
@@ -55,5 +63,5 @@ class SizeLimits:
             most = min(limits, default=0)
         if not most:
             return None
-        # Nor whether it goes by the whole or by a part.
+        # The fault may depend on the whole tensor's size or on one part's, so respect both.
         return max(1, most if form in _WITHOUT_PARTS else most // max(size, self.ranks))

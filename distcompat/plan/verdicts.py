@@ -1,4 +1,4 @@
-"""What is known about a backend, cell by cell."""
+"""Verdicts: what is known about how a backend handles each kind of call."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from distcompat.plan.cells import Cell, Name
 
 
 class Status(Name):
-    """From best to worst."""
+    """How a backend handles a kind of call, in order from best to worst."""
 
     NATIVE = "native"
     UNTESTED = "untested"
@@ -24,23 +24,26 @@ TRIED, CATALOGUE, REPORT = "tried", "catalogue", "report"
 
 @dataclass(frozen=True)
 class Verdict:
+    """The status of one kind of call on one backend, with the reason for it."""
+
     status: Status
     detail: str = ""
     """The error if refused, the values if wrong, the fault's id if distrusted."""
     evidence: str = field(default="", compare=False)
-    """How it is known: `TRIED`, `CATALOGUE`, `REPORT`, "inferred from" a cell, or empty."""
+    """How the status is known: `TRIED`, `CATALOGUE`, `REPORT`, "inferred from <cell>", or empty."""
 
     @property
     def is_gap(self) -> bool:
+        """Whether the call needs a fallback, because it is refused, wrong or distrusted."""
         return self.status in _GAPS
 
     @property
     def is_broken(self) -> bool:
-        """Seen to fail, where `is_gap` also covers what is only suspected."""
+        """Whether the call is known to fail. `is_gap` also covers calls that are only suspect."""
         return self.status is Status.REFUSED or self.status is Status.WRONG
 
     def inferred_from(self, cell: Cell) -> "Verdict":
-        """The same verdict for another cell, given that this one is the verdict on ``cell``."""
+        """Return this verdict, which is on ``cell``, for use on a similar untried cell."""
         if self.evidence != TRIED:
             return self
         return Verdict(self.status, self.detail, f"inferred from {cell}")
@@ -59,6 +62,7 @@ _SEVERITY = {status: position for position, status in enumerate(Status)}
 
 
 def doubt(detail: str, like: Cell) -> Verdict:
+    """Return a verdict that distrusts a cell because a similar one has failed."""
     return Verdict(Status.DISTRUSTED, detail, f"inferred from {like}")
 
 
@@ -67,7 +71,10 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 def verdict_of(verdicts: Verdicts, cell: Cell) -> Verdict:
-    """A cell with both a dtype and a trait is as bad as the worse of the two."""
+    """Return a cell's verdict, or `UNTESTED` if it has none.
+
+    A cell with both a dtype and a tensor trait gets the worse of the verdicts on those two.
+    """
     if cell.trait is None or cell.dtype is None:
         return verdicts.get(cell, UNTESTED)
     by_dtype = verdicts.get(Cell(cell.collective, cell.op, cell.dtype), UNTESTED)

@@ -13,7 +13,7 @@ from distcompat.plan.cells import DTYPES, SUMS, Kind, Op
 
 Number = Any
 
-# Not 1, which would pass a backend that ignores the op; and not the same on every rank.
+# The factors of PREMUL_SUM differ by rank. None is 1, which would pass a backend that ignores them.
 _FACTORS = (2.0, 0.25, 4.0)
 
 _RANKS = 3
@@ -33,9 +33,11 @@ def factor(rank: int) -> float:
 
 
 def operands(op: Op, dtype: str, rank: int, size: int, positions: range) -> list[Number]:
-    """What a rank holds. At each position three ranks have a value, so that no result overflows.
+    """Return the values that a rank contributes to a reduction at these positions.
 
-    Which three moves on with the position. The others hold something that changes nothing.
+    Only three ranks contribute a real value at each position, so that no result overflows however
+    large the group. Which three they are changes with the position. Every other rank contributes a
+    value that leaves the result unchanged.
     """
     columns = _columns(dtype, op is Op.AVG)
     values = []
@@ -51,14 +53,15 @@ def operands(op: Op, dtype: str, rank: int, size: int, positions: range) -> list
 
 
 def _holders(position: int, size: int) -> list[int]:
+    """Return the ranks that contribute a real value at this position."""
     if size <= _RANKS:
         return list(range(size))
-    # From the last rank on, which the first position needs: some trials have no other.
+    # Start from the last rank, so that it counts even in a trial that has only one position.
     return [(_RANKS * position + slot - 1) % size for slot in range(_RANKS)]
 
 
 def results(op: Op, dtype: str, size: int, positions: range) -> list[Number]:
-    """At a cost that does not grow with the group."""
+    """Return the expected results at these positions, at a cost independent of ``size``."""
     columns = _columns(dtype, op is Op.AVG)
     return [
         _result(op, DTYPES[dtype].kind, columns[at % len(columns)][:size], _holders(at, size), size)
@@ -80,7 +83,10 @@ def _result(op: Op, kind: Kind, values: list[Number], holders: list[int], size: 
 
 
 def tolerance(dtype: str, size: int) -> float:
-    """Relative: room for rounding after each of a few additions, and none for another op."""
+    """Return the relative tolerance for a result.
+
+    It leaves room for rounding after each of a few additions, but not for the result of another op.
+    """
     facts = DTYPES[dtype]
     if facts.kind is not Kind.FLOAT:
         return 0
@@ -90,7 +96,10 @@ def tolerance(dtype: str, size: int) -> float:
 
 @functools.cache
 def _columns(dtype: str, is_mean: bool) -> list[list[Number]]:
-    """For each position, what three ranks hold. No two ops agree at every position."""
+    """Return the values of the three contributing ranks at each position.
+
+    The values are chosen so that no two ops give the same result at every position.
+    """
     facts = DTYPES[dtype]
     if facts.kind is Kind.BOOL:
         return [[1, 1, 0], [0, 1, 0], [1, 0, 0], [0, 0, 1], [1, 1, 1], [0, 0, 0], [1, 0, 1]]
@@ -98,7 +107,8 @@ def _columns(dtype: str, is_mean: bool) -> list[list[Number]]:
     if facts.kind is Kind.FLOAT:
         # The last column needs every bit of the mantissa.
         wanted = [*small, [-2, -3, -0.5], [-6, 1, -1.5], [4 / 3, 0.7, 1.1]]
-        # The mean fits where the sum does not. With float32's range, no job has such values.
+        # Add values whose mean fits the dtype although their sum does not. Leave that out for
+        # dtypes with float32's range, where no job has such values.
         if is_mean and (largest := torch.finfo(TORCH_DTYPES[dtype]).max) < 1e38:
             wanted[3] = [0.625 * largest, 0.875 * largest, 0.75 * largest]
         exact = torch.tensor(wanted, dtype=torch.float64, device="cpu")

@@ -1,4 +1,4 @@
-"""Whether every member has come to a call, decided once and alike for those that come later."""
+"""Decides through a store whether every rank has reached a call. Late ranks get the same answer."""
 
 import time
 from typing import Any
@@ -9,7 +9,10 @@ _ALL, _NOT_ALL = padded(b"all"), padded(b"not all")
 
 
 def all_come(store: Any, size: int, seconds: float | None) -> bool:
-    """Wait up to ``seconds`` for the others. With None, this member declines for all."""
+    """Wait up to ``seconds`` for the other ranks, and return whether all ``size`` have arrived.
+
+    If ``seconds`` is None this rank declines, and the answer is False on every rank.
+    """
     if seconds is not None:
         deadline, pause = time.monotonic() + seconds, 0.001
         store.add("count", 1)
@@ -20,5 +23,5 @@ def all_come(store: Any, size: int, seconds: float | None) -> bool:
     if proposal == _NOT_ALL:
         store.compare_set("decision", "", proposal)
         store.add("count", size)  # So that nobody waits any longer.
-    # The first to write it decides: this sets a key only if it is absent.
+    # The first rank to write decides, since this sets the key only if it is absent.
     return bytes(store.compare_set("decision", "", proposal)).strip() == _ALL.strip()

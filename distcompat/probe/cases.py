@@ -53,9 +53,11 @@ _WITH_JOINED_PARTS = {
 
 
 class Trial(NamedTuple):
+    """One small call to check by value: its kind, and its size."""
+
     cell: Cell
     length: int
-    """Elements in each rank's part. 0 is one element with no dimensions."""
+    """The number of elements in each rank's part. 0 stands for a zero-dimensional tensor."""
 
 
 class _Expectation(NamedTuple):
@@ -66,7 +68,10 @@ class _Expectation(NamedTuple):
 
 @dataclass
 class Case:
-    """Reductions are written and read as numbers; other collectives as bytes."""
+    """This rank's ``call`` for a trial, with the values that its tensors must hold afterwards.
+
+    A reduction's tensors are written and read as numbers, and other collectives' as bytes.
+    """
 
     trial: Trial
     rank: int
@@ -74,7 +79,7 @@ class Case:
     device: torch.device
     _expectations: list[_Expectation] = field(default_factory=list)
     _on_host: list[Tensor] = field(default_factory=list)
-    """What the tensors are copied from. A copy may still be queued."""
+    """The CPU tensors that the device's are copied from, kept alive while a copy may be queued."""
 
     def __post_init__(self) -> None:
         cell = self.trial.cell
@@ -105,7 +110,7 @@ class Case:
         return [expectation.tensor for expectation in self._expectations]
 
     def judge(self, on_host: list[Tensor]) -> Verdict:
-        """Give the verdict, from CPU copies of the `checked` tensors."""
+        """Return the verdict, given CPU copies of the `checked` tensors."""
         for (what, _, expected), tensor in zip(self._expectations, on_host, strict=True):
             got = self._read(tensor)
             if got == expected:
@@ -121,6 +126,7 @@ class Case:
         return NATIVE
 
     def _single(self, collective: Collective) -> Call:
+        """Build one uncoalesced call, and record what its tensors must hold afterwards."""
         call = Call(collective, self.rank, self.size, [], [], self._op)
         call.barrier_device = self.device
         if collective is Collective.BARRIER:
@@ -135,7 +141,8 @@ class Case:
         if collective in POINT_TO_POINT:
             call.peer = 1 - self.rank
             call.collective = Collective.RECV if expected else Collective.SEND
-        if collective is Collective.BROADCAST:  # Its one tensor is the root's input.
+        # The one tensor is the input on the root, and the output elsewhere.
+        if collective is Collective.BROADCAST:
             given, expected = (given, []) if self.rank == root else ([], expected)
         if collective in (Collective.ALL_REDUCE, Collective.REDUCE):
             call.inputs = [self._tensor(given[0])]
@@ -157,7 +164,8 @@ class Case:
     def _values(self, part: Part) -> list[Number]:
         source, target = part
         if self._op is None:
-            # In an uneven all-to-all every rank sees unequal parts, so a refusal comes on all.
+            # In an uneven all-to-all every rank gets unequal parts, so that all refuse or none
+            # does.
             return self._bytes(source or 0, target, self._length((source or 0) + target))
         positions = range(target + self._offset, target + self._offset + self._length(target))
         if source is None:
@@ -207,7 +215,11 @@ class Case:
         return transfers.to_device(tensor, self.device)
 
     def _laid_out(self, tensor: Tensor) -> Tensor:
-        """Non-contiguous on every rank: a backend that refused on only one would hang the rest."""
+        """Return these values as a transposed or strided tensor on the device.
+
+        The tensor is non-contiguous on every rank, since a backend that refused it on only one rank
+        would hang the others.
+        """
         if self._trait is TensorTrait.TRANSPOSED:
             swap = (0, 2) if self.rank % 2 else (1, 2)
             swapped = tensor.view(-1, 2, 2).transpose(*swap).contiguous()
@@ -225,7 +237,8 @@ class Case:
         flat = tensor.contiguous().view(-1)
         if self._unit == "uint64":
             return [value % (1 << 64) for value in flat.view(torch.int64).tolist()]
-        # A bool's byte is read too: 2 looks like True, but 256 ranks make it False.
+        # Read a bool as its byte, to catch a sum of 2: it looks like True, but 256 would be False
+        # (gloo-bool-sum-wraps).
         flat = flat.view(TORCH_DTYPES["uint8" if self._unit == "bool" else self._unit])
         if self._unit not in _LISTABLE:
             flat = flat.double() if flat.is_floating_point() else flat.long()

@@ -1,4 +1,4 @@
-"""The first round on a new group: who is there, with which versions, devices and settings."""
+"""The first round on a new group, in which the ranks share their versions, devices and settings."""
 
 import os
 import socket
@@ -26,14 +26,16 @@ def check_in(
     consensus: Consensus,
     timeout: float,
 ) -> tuple[ProbeConfig, dict[str, ProbeResult]]:
-    """Return the configuration, and by device type the private probes that serve this group.
+    """Check in with the other ranks, and return the shared configuration and the reusable results.
 
-    ``remembered``: the results of earlier private probes, by backend and device type.
+    ``remembered`` holds the results of earlier private probes, by backend and device type. Those
+    that also serve this group are returned by device type. Raises `SettingsError` if the ranks have
+    a conflict that they cannot work around.
     """
 
     def decide(messages: dict[int, Any]) -> Any:
         config = configure({rank: RankInfo(**m) for rank, m in messages.items()}, info.members)
-        # What rank 0 remembers counts for all: the others may not have been there.
+        # Rank 0's earlier results count for all, since the others may not have been in that group.
         known = {
             device: result.encoded(config.grid)
             for device in info.private_devices
@@ -52,7 +54,10 @@ def check_in(
 
 
 def assumed_config(info: GroupInfo, settings: Settings) -> ProbeConfig:
-    """With no word from the other members: as if each were like this rank, and with no probe."""
+    """Return a configuration without communicating, as if every rank were like this one.
+
+    The probe and verification are off in it, since both need the other ranks.
+    """
     config = configure({0: _rank_info(info, settings)}, [0])
     reach = min(1, info.size - 1)
     return replace(config, reach=reach, probe=False, verify=0, is_subgroup=info.is_subgroup)

@@ -1,7 +1,7 @@
-"""Consensus through the group's own collectives: for subgroups, and where there is no store.
+"""Consensus through the group's own collectives, for subgroups and for groups with no store.
 
 A subgroup's store cannot be trusted. With ``device_id=``, torch 2.8 and 2.9 give the siblings of
-one split the same store prefix, and torch 2.10 can give the members of one group different ones.
+one split the same store prefix, and torch 2.10 can give the ranks of one group different ones.
 """
 
 import contextlib
@@ -24,23 +24,30 @@ from distcompat.probe.deadline import Deadline, StuckError
 from distcompat.probe.runner import Started
 
 _HEADER = struct.Struct(">II")
-"""What precedes a piece of a message: its checksum, and the length of the whole message."""
+"""The header of a piece of a message: the piece's checksum, and the whole message's length."""
 
 _FIRST_PIECE = 248
-"""Bytes. Most messages fit, and so need no second piece."""
+"""The bytes in a message's first piece. Most messages fit, and so need no second exchange."""
 
 Piece = tuple[int, bytes]
-"""The length of a member's message, and the bytes of it that one exchange has carried."""
+"""The length of a rank's whole message, and the bytes of it that one exchange has carried."""
 
 
 class CollectiveConsensus:
-    """Every member hears every message and decides for itself, so ``decide`` must be pure.
+    """A `Consensus` in which every rank receives every message and makes the decision itself.
 
-    The backend may be faulty, and has yet to be probed. So each message goes twice, by an
-    all-gather and by an all-reduce, and a member reads whichever copy has arrived whole.
+    ``decide`` must therefore be a pure function. The backend has not been probed yet and may be
+    faulty, so each message is sent twice, by an all-gather and by an all-reduce. A rank reads
+    whichever copy has a good checksum.
 
-    ``advice``: what to tell the user if a member does not come. A collective cannot tell which.
-    ``beside``: a deadline whose stream to share, since each stream caches memory of its own.
+    Args:
+        start: Starts a call on the group.
+        rank: This rank, within the group.
+        size: The number of ranks in the group.
+        device: The device for the messages' tensors.
+        what: What is being probed, for error messages.
+        advice: What to tell the user if a rank does not arrive. A collective cannot tell which.
+        beside: A deadline whose stream to share, since each stream caches memory of its own.
     """
 
     name = "collective"
@@ -76,13 +83,13 @@ class CollectiveConsensus:
             self.agree(None, list, timeout)
 
     def close(self) -> None:
-        """There is no store to keep alive."""
+        """Do nothing, since there is no store to keep alive."""
 
     def exchange(self, value: Any, timeout: float) -> list[Any]:
-        """Return every member's value, by rank. The host waits for the device once or twice.
+        """Return every rank's value, in rank order. The host waits for the device once or twice.
 
         Raises `ProbeError` if the backend cannot carry the values, and `MissingRanksError` if the
-        members may no longer be making the same calls.
+        ranks may no longer be making the same calls.
         """
         data, deadline = pack(value), self._beside.with_stall(timeout)
         if self._size == 1:
@@ -99,7 +106,7 @@ class CollectiveConsensus:
         return list(map(functools.cache(unpack), gathered))
 
     def _gather(self, data: bytes, deadline: Deadline) -> list[bytes] | str:
-        """Return every member's bytes, or the reason why the backend moves none."""
+        """Return every rank's bytes, or a string that says why the backend moved none."""
         heads = self._gather_pieces(data, 0, _FIRST_PIECE, deadline)
         if isinstance(heads, str):
             return heads
@@ -114,6 +121,7 @@ class CollectiveConsensus:
     def _gather_pieces(
         self, data: bytes, offset: int, width: int, deadline: Deadline
     ) -> list[Piece] | str:
+        """Exchange ``width`` bytes of each message from ``offset``, or return why none moved."""
         piece = data[offset : offset + width]
         slot = _HEADER.pack(zlib.crc32(piece, len(data)), len(data)) + piece.ljust(width, b"\0")
         alone = bytes(self._rank * len(slot)) + slot
@@ -135,9 +143,10 @@ class CollectiveConsensus:
     def _send_twice(
         self, slot: bytes, alone: bytes, deadline: Deadline
     ) -> tuple[list[bytes], list[str]]:
-        """Return all the slots from each call that was made, and the errors of the others.
+        """Return all the ranks' slots from each call that succeeded, and the errors of the others.
 
-        ``alone`` has this member's slot in its place, and zeros in the others'.
+        ``slot`` is this rank's input to the all-gather. ``alone`` is its input to the all-reduce,
+        which has the slot in this rank's place and zeros everywhere else.
         """
         on_host = [
             torch.frombuffer(bytearray(slot), dtype=torch.uint8),
@@ -162,7 +171,7 @@ class CollectiveConsensus:
 
 
 def _read(slot: bytes, offset: int) -> Piece | None:
-    """Return the piece in a member's slot, or None if it is damaged."""
+    """Return the piece in a rank's slot, or None if it is damaged."""
     checksum, length = _HEADER.unpack_from(slot)
     piece = slot[_HEADER.size :][: max(0, length - offset)]
     return (length, piece) if length and zlib.crc32(piece, length) == checksum else None

@@ -1,7 +1,7 @@
-"""What each rank says when it checks in, and what follows from that for all. Pure.
+"""The message that each rank sends at check-in, and the configuration that follows for all.
 
-Every rank writes its torch version, host and settings to the store. Rank 0 reads them and publishes
-one configuration. No rank decides alone, because one that skipped the probe would leave the others
+Every rank writes its versions, host and settings to the store. Rank 0 reads them and publishes one
+configuration. No rank decides alone, because one that skipped the probe would leave the others
 waiting.
 """
 
@@ -20,42 +20,52 @@ _MOST_TEAMS = 4
 
 @dataclass(frozen=True)
 class RankInfo:
+    """What one rank tells the others about itself at check-in."""
+
     release: str
-    """distcompat's own."""
+    """The version of distcompat."""
     versions: dict[str, str]
     host: str
     spans_nodes: bool
-    """By the launcher's word. Containers on different nodes may share a host name."""
+    """Whether the launcher reports several nodes. Their containers may share one host name."""
     devices: dict[str, str | None]
-    """By type: what identifies this rank's device on its host, or None if it has not chosen one."""
+    """For each device type, what identifies this rank's device on its host, or None if unchosen."""
     collectives: list[str]
     dtypes: list[str]
     force: list[str]
     skip: list[str]
     probe: bool = True
     hardware: list[str] = field(default_factory=list)
-    """The values of the `Condition`s that its accelerator meets."""
+    """The values of the `Condition`s that this rank's accelerator meets."""
     verify: int = 0
     observe: bool = False
     advice: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By device type: the fields of the `Advice` in its report, if it was given one."""
+    """For each device type, the fields of the `Advice` in this rank's saved report, if any."""
     report_problem: str = ""
-    """Why its report gave none."""
+    """Why the saved report gave no advice."""
     is_report_bad: bool = False
-    """It could not be read at all."""
+    """Whether the saved report could not be read at all."""
 
 
 @dataclass(frozen=True)
 class ProbeConfig:
+    """The configuration that all the ranks of a group share after the check-in."""
+
     teams: list[list[int]]
-    """The ranks that probe gloo, a team for each version: two may not make the same calls."""
+    """The groups of ranks that probe gloo.
+
+    Each set of versions has its own team, since two versions may not make the same calls.
+    """
     devices: list[str]
-    """The device types of which every rank has chosen a device of its own."""
+    """The device types for which every rank has chosen a device of its own."""
     reach: int
-    """0 for one rank, 1 for one host, 2 for more. A verdict serves groups of no greater reach."""
+    """How far the group spreads: 0 for one rank, 1 for one host, and 2 for several hosts.
+
+    A verdict is not reused for a group of greater reach.
+    """
     multi_node: bool
     versions: list[dict[str, str]]
-    """Each distinct set among the ranks."""
+    """Each distinct set of versions among the ranks."""
     collectives: list[str]
     dtypes: list[str]
     force: list[str]
@@ -64,14 +74,14 @@ class ProbeConfig:
     hardware: list[str]
     differences: list[str]
     conflict: str
-    """What the ranks cannot work around, if there is such a thing."""
+    """A problem that the ranks cannot work around, such as different releases, or empty."""
     verify: int = 0
     observe: bool = False
     advice: dict[str, dict[str, Any]] = field(default_factory=dict)
     report_problems: list[str] = field(default_factory=list)
     is_subgroup: bool = False
     token: str = ""
-    """For keys in the store, which may outlive the job."""
+    """A random name for this group's keys in the store, which may outlive the job."""
 
     @property
     def grid(self) -> Grid:
@@ -79,10 +89,11 @@ class ProbeConfig:
 
 
 def configure(infos: Mapping[int, RankInfo], members: Sequence[int]) -> ProbeConfig:
-    """The cautious choice: what any rank forces is forced, and only what all skip is skipped.
+    """Combine the ranks' messages into one configuration, by the cautious choice where they differ.
 
-    One rank that turns the probe off has turned it off for all, one that only observes has made all
-    do so, and all verify as often as the one that asks for most.
+    A fallback is forced if any rank forces it, and skipped only if all skip it. If one rank turns
+    the probe off, or only observes, then all do. All ranks verify as often as the one that asks for
+    it most often. ``infos`` is keyed by group rank, and ``members`` gives each one's global rank.
     """
 
     def split(fact: Callable[[RankInfo], Hashable]) -> dict[Hashable, list[int]]:
@@ -154,12 +165,17 @@ def configure(infos: Mapping[int, RankInfo], members: Sequence[int]) -> ProbeCon
 
 
 def _team(ranks: list[int], infos: Mapping[int, RankInfo]) -> list[int]:
+    """Choose up to three of these ranks to run the probe, from two hosts if there are two."""
     elsewhere = [rank for rank in ranks if infos[rank].host != infos[ranks[0]].host][:1]
     return sorted(list(dict.fromkeys([ranks[0], *elsewhere, *ranks[:_TEAM_SIZE]]))[:_TEAM_SIZE])
 
 
 def _is_chosen(device: str, infos: Mapping[int, RankInfo]) -> bool:
-    """Ranks that have not set their device all have device 0, and NCCL refuses to share one."""
+    """Return whether every rank has chosen a device of this type that no other rank uses.
+
+    Ranks that have not set their device all have device 0, and NCCL refuses to share a device. The
+    CPU may be shared.
+    """
     places = [(info.host, info.devices.get(device)) for info in infos.values()]
     if any(identity is None for _, identity in places):
         return False

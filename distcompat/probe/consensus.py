@@ -1,4 +1,4 @@
-"""How a group's members agree: each sends a message, and all get one decision."""
+"""How a group's ranks agree: in each round every rank sends a message, and all get one decision."""
 
 import contextlib
 import json
@@ -9,9 +9,9 @@ from typing import Any, Protocol
 from distcompat.errors import DistCompatError, ProbeError, name_ranks, summarize
 
 Decide = Callable[[dict[int, Any]], Any]
-"""From the messages by group rank to the decision. Both must survive JSON."""
+"""Makes the decision from the messages, which are keyed by group rank. Both go through JSON."""
 
-# What to tell the user when a member does not come, by what is known of that member.
+# What to tell the user when a rank does not arrive, depending on how far that rank had got.
 AT_CHECK_IN = (
     "It may only be slow to get here: then raise DISTCOMPAT_TIMEOUT. Or it may lack distcompat: "
     "every rank must `import distcompat.auto`, with DISTCOMPAT=0 on all or on none."
@@ -27,28 +27,35 @@ AFTER_CHECK_IN = (
 
 
 class Consensus(Protocol):
+    """A way for a group's ranks to reach the same decision, through a store or by collectives."""
+
     @property
     def name(self) -> str:
-        """The same on all members after the first round, and never used again."""
+        """A name that all ranks share after the first round. Through a store, it is unique."""
 
     def agree(
         self, message: Any, decide: Decide, timeout: float, among: Collection[int] | None = None
     ) -> Any:
-        """Every member calls this and gets the decision. Only those ``among`` are waited for."""
+        """Send ``message``, and return what ``decide`` makes of the ranks' messages.
+
+        Every rank must call this. If ``among`` is given, only those ranks' messages are needed.
+        Raises `MissingRanksError` if a rank does not arrive within ``timeout`` seconds, and
+        `ProbeError` if a rank has abandoned the consensus or ``decide`` raises.
+        """
 
     def abandon(self, reason: str, timeout: float) -> None:
-        """Instead of the remaining rounds: make them raise `ProbeError` on the others."""
+        """Leave instead of joining the remaining rounds, so the other ranks raise `ProbeError`."""
 
     def close(self) -> None: ...
 
 
 @contextlib.contextmanager
 def abandoning(consensus: Consensus, timeout: float) -> Iterator[None]:
-    """Turn an error on this rank alone into a `ProbeError` on every member."""
+    """Turn an error on this rank alone into a `ProbeError` on every rank, and close on exit."""
     try:
         yield
     except (DistCompatError, ProbeError):
-        raise  # Every member has raised the same.
+        raise  # Every rank has raised the same error.
     except Exception as error:
         consensus.abandon(summarize(error), timeout)
         raise ProbeError(summarize(error)) from None
@@ -65,6 +72,10 @@ def unpack(data: bytes) -> Any:
 
 
 def decided(envelopes: dict[int, Any], decide: Decide) -> dict[str, Any]:
+    """Return a round's outcome: the decision, or else the first failure.
+
+    Each envelope is a pair of a rank's failure, which is usually empty, and its message.
+    """
     for failure, _ in envelopes.values():
         if failure:
             return {"failure": failure}
@@ -82,7 +93,7 @@ def decision_in(outcome: dict[str, Any]) -> Any:
 
 
 def errors_by_rank(errors: Mapping[int, str], members: Sequence[int]) -> list[str]:
-    """The first few distinct errors, each with the global ranks that had it."""
+    """Describe the first three distinct errors, each with the global ranks that had it."""
     ranks: dict[str, list[int]] = {}
     for rank, error in sorted(errors.items()):
         if error:

@@ -15,15 +15,17 @@ T = TypeVar("T")
 
 
 class StuckError(ProbeError):
-    """A call has not come back. Its thread may still be inside the backend."""
+    """A call has not returned in time. Its thread may still be inside the backend."""
 
 
 class Deadline:
-    """Runs work on a new thread, and gives up on it after ``total`` seconds or a ``stall``.
+    """Runs work on a new thread, and gives up on it if it takes too long.
 
-    No other deadline holds for every backend: UCC's ``wait`` ignores its timeout, and NCCL blocks
-    while it connects. A new thread is also free of the caller's grad mode, default device and
-    dispatch modes. On an accelerator it has its own stream, so it never waits for the job's.
+    ``total`` limits the seconds in all, and ``stall`` the seconds between two calls of `progress`.
+
+    No other kind of deadline holds on every backend: UCC's ``wait`` ignores its timeout, and NCCL
+    blocks while it connects. A new thread is also free of the caller's grad mode, default device
+    and dispatch modes. On an accelerator it has its own stream, so it never waits for the job's.
     """
 
     def __init__(self, total: float = math.inf, stall: float = math.inf) -> None:
@@ -40,17 +42,25 @@ class Deadline:
         return other
 
     def progress(self) -> None:
+        """Restart the stall timer. Raises `StuckError` if the caller has already given up."""
         if self._gave_up:
             raise StuckError("given up")  # Make no more calls on that group.
         self._last = time.monotonic()
 
     def check_refusal(self) -> None:
-        """An error that took this long is the backend's own timeout, and not a refusal."""
+        """Raise `StuckError` if the call that has just failed took nearly the whole stall time.
+
+        An error that late is the backend's own timeout, and not a refusal of the call.
+        """
         if time.monotonic() - self._last > 0.9 * self._stall:
             self._gave_up = True
             raise StuckError("a collective timed out")
 
     def run(self, device: torch.device, work: Callable[[], T]) -> T:
+        """Run ``work`` on a new thread, and return its result.
+
+        Raises `StuckError` if the time runs out, and `ProbeError` if ``work`` raises.
+        """
         results: list[T] = []
         errors: list[str] = []  # Only the text: a traceback would keep the group alive.
 

@@ -1,4 +1,4 @@
-"""``DISTCOMPAT_FROM``: what this rank takes from a saved report."""
+"""Reads this rank's advice from the saved report that ``DISTCOMPAT_FROM`` names."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -13,21 +13,27 @@ from distcompat.probe.config import RankInfo
 
 @dataclass(frozen=True)
 class Reading:
+    """The advice found in a report, or the reason why there is none."""
+
     advice: dict[str, Advice] = field(default_factory=dict)
-    """By device type."""
+    """The advice for each device type."""
     problem: str = ""
     is_bad: bool = False
-    """The file is missing or damaged, and not just about another stack."""
+    """Whether the file is missing or damaged, as opposed to being about other versions."""
 
 
 def with_advice(own: RankInfo, path: str, backends: Mapping[str, str]) -> RankInfo:
+    """Return this rank's check-in message, with the advice or the problem from its report added."""
     found = read(path, own.versions, backends)
     advice = {device: asdict(one) for device, one in found.advice.items()}
     return replace(own, advice=advice, report_problem=found.problem, is_report_bad=found.is_bad)
 
 
 def read(path: str, versions: Mapping[str, Any], backends: Mapping[str, str]) -> Reading:
-    """Read a report, and never raise: the other ranks are waiting, and may have a good one."""
+    """Read a report, and return a bad one's problem instead of raising it.
+
+    The other ranks are waiting for this one, and may have a good report.
+    """
     try:
         report = saved_report.read(path)
         try:
@@ -41,6 +47,7 @@ def read(path: str, versions: Mapping[str, Any], backends: Mapping[str, str]) ->
 def _advised(
     report: dict[str, Any], versions: Mapping[str, Any], backends: Mapping[str, str]
 ) -> Reading:
+    """Return the report's advice, unless the report was made with other versions than ours."""
     theirs = report.get("facts", report)["versions"]
     others = [
         f"{name} {theirs.get(name)!r}, not {version!r}"

@@ -1,7 +1,7 @@
-"""The probe of a user's own group, which every member runs when its backend connects.
+"""The probe that runs on the job's own group, on every rank, when the backend connects.
 
-A member that left out a call would leave the group stuck. So whatever can fail on one rank alone is
-done before a round of consensus, and the calls are made only once all are ready for them.
+A rank that left out a call would leave the group stuck. So whatever can fail on one rank alone is
+done before a round of consensus, and the calls are made only once all ranks are ready for them.
 """
 
 import functools
@@ -33,7 +33,7 @@ from distcompat.probe.deadline import Deadline, StuckError
 from distcompat.probe.result import NO_DATA, ProbeResult
 
 Shape = tuple[int, int]
-"""A group's ranks and hosts. Another shape may run other kernels."""
+"""A group's numbers of ranks and of hosts. A group of another shape may run other kernels."""
 
 _SYNC = SimpleNamespace(asyncOp=False)
 _MOST_REPLANS = 3
@@ -41,7 +41,7 @@ _MOST_REPLANS = 3
 
 @dataclass(frozen=True)
 class Target:
-    """One backend of a group, on this rank's device."""
+    """What is being probed: one backend of a group, on this rank's device."""
 
     backend: str
     device: torch.device
@@ -49,16 +49,21 @@ class Target:
     size: int
     config: ProbeConfig
     send: Callable[[Call, Any], Pending]
-    """Below the wrappers. It takes the options from which to copy the mode."""
+    """Sends a call to the backend, past our wrappers. Its second argument gives ``asyncOp``."""
     is_blocking: bool
-    """The backend is in a mode in which its own async calls may fail: xccl-blocking-wait."""
+    """Whether the backend is in blocking mode, where async calls may fail (xccl-blocking-wait)."""
 
     def natively(self, case: Case) -> Pending:
-        """Both modes get their turn, as a backend may have a stream for each."""
+        """Start a trial with no fallback.
+
+        Some trials are sync and some async, since a backend may use a different stream for each.
+        """
         is_sync = self.is_blocking or case.trial.length <= 1
         return self.send(case.call, _SYNC if is_sync else None)
 
     def through(self, plan: Plan, call: Call) -> Pending:
+        """Start a call through the plan's fallbacks."""
+
         def send(own: Call) -> Pending:
             return self.send(own, _SYNC if self.is_blocking else None)
 
@@ -73,28 +78,31 @@ class Target:
 
 @dataclass
 class InPlaceProbe:
+    """Probes one backend on the job's own group. Every rank of the group must run it."""
+
     target: Target
     consensus: Consensus
     timeout: float
-    """For the other ranks to come."""
+    """The seconds to wait for the other ranks."""
     deadline: Deadline
     thorough: bool
     fixed: Mapping[Cell, Verdict]
-    """Verdicts that must not change, whatever is found."""
+    """Verdicts that must not change, whatever the trials find."""
 
     def __post_init__(self) -> None:
         self._traits = traits_of(self.target.backend)
         self._grid = self.target.config.grid
         self.lacking: set[str] = set()
-        """The dtypes that some member's device cannot hold."""
+        """The dtypes that some rank's device cannot hold."""
 
     def run(
         self, remembered: dict[Shape, ProbeResult], calls_made: int | None
     ) -> tuple[ProbeResult, Plan]:
-        """Raises `ProbeError` on every member or on none.
+        """Probe the backend, or reuse a ``remembered`` result, and return the result and its plan.
 
-        ``calls_made`` is given if the job has used the group already. Unless that is the same on
-        all members, one of them has a call in flight that the first trial would pair with.
+        `ProbeError` is raised on every rank or on none. ``calls_made`` is given if the job has
+        already used the group. If it differs between ranks the probe fails, since one of them has a
+        call in flight that the first trial would be matched with.
         """
         with abandoning(self.consensus, self.timeout):
             shape, known = self._greet(remembered, calls_made)
@@ -107,7 +115,7 @@ class InPlaceProbe:
     def _greet(
         self, remembered: dict[Shape, ProbeResult], calls_made: int | None
     ) -> tuple[Shape, ProbeResult | None]:
-        """Learn the group's shape, and take over a result that some member has for that shape."""
+        """Return the group's shape, and a result for that shape if any rank already has one."""
         size = self.target.size
         known = {
             str(hosts): result.encoded(self._grid)
@@ -130,6 +138,7 @@ class InPlaceProbe:
         return (size, hosts), found and ProbeResult.decoded(found, self._grid)
 
     def _measure(self) -> ProbeResult:
+        """Run the native trials, and return the verdicts that they give or imply."""
         listed = self.target.plan(ProbeResult({})).verdicts
         distrusted = {cell for cell, verdict in listed.items() if verdict.is_gap}
         if self.thorough:
@@ -151,7 +160,7 @@ class InPlaceProbe:
         for cell, verdict in conclude(self._grid, tried).items():
             if verdict.evidence == TRIED or cell not in found:
                 found[cell] = verdict
-        # What the catalogue distrusts, only a trial of that very cell can clear.
+        # A cell that the catalogue distrusts is cleared only by a trial of that very cell.
         measured = {
             cell: verdict
             for cell, verdict in found.items()
@@ -169,7 +178,10 @@ class InPlaceProbe:
         return selection.Scope(self._grid, self.target.size, True, skip_risky, (), frozenset(never))
 
     def _check_fallbacks(self, result: ProbeResult, is_checked: bool) -> tuple[ProbeResult, Plan]:
-        """Each turn begins with a round, which also shows that every member has its plan."""
+        """Try the plan's fallbacks, and plan again without those that fail.
+
+        Each pass begins with a round of consensus, which also shows that every rank has its plan.
+        """
         calls_left = 0 if is_checked or result.skipped else ordinary.MOST_CHECKS
         passed: set[Cell] = set()
         for replans in range(_MOST_REPLANS + 1):
@@ -182,7 +194,8 @@ class InPlaceProbe:
             if not self.thorough:
                 calls_left -= sum(ordinary.calls_in(plan, t, self.target.size) for t in trials)
             passed |= {trial.cell for trial in trials} - failed
-            # Too few calls are left to find out where else these fail.
+            # Too few calls are left to find out where else these fail, so withdraw them from every
+            # cell that has not passed.
             blamed = {fallback for _, fallback in selection.to_blame(plan, failed)}
             withdrawn = {
                 (cell, route[0].fallback)
@@ -204,7 +217,7 @@ class InPlaceProbe:
         return [trial for trial in trials if trial.cell not in passed]
 
     def _try(self, trials: list[Trial], start: runner.Start) -> list[tuple[Trial, Verdict]]:
-        """Each trial with the worst verdict that any member gave it."""
+        """Run trials on all ranks, and return each with the worst verdict that any rank gave it."""
         cases = self._on_thread(lambda: list(map(self.target.case, trials)))
         health = self._on_thread(lambda: self.target.case(runner.HEALTH_CHECK))
         self.consensus.agree(None, len, self.timeout)
@@ -218,6 +231,11 @@ class InPlaceProbe:
         return list(zip(trials, found, strict=False))
 
     def _run(self, cases: list[Case], health: Case, start: runner.Start) -> list[Verdict]:
+        """Make the trials' calls one at a time, and return this rank's verdicts.
+
+        The start-up trials stop early if the opening ones are all refused. Native trials that open
+        with the health check's call also end with it, to notice a group that has stopped working.
+        """
         is_probe = start == self.target.natively and not self.thorough
         refusals = []
         for case in cases:
@@ -232,18 +250,22 @@ class InPlaceProbe:
         return verdicts
 
     def _on_thread(self, work: Callable[[], Any]) -> Any:
+        """Run ``work`` under the deadline. If it raises, make the other ranks raise too."""
         try:
             return self.deadline.run(self.target.device, work)
         except StuckError:
             raise
         except ProbeError as error:
-            self.consensus.abandon(summarize(error), self.timeout)  # It may be this rank's alone.
+            # The error may be on this rank alone.
+            self.consensus.abandon(summarize(error), self.timeout)
             raise
 
 
 def _greeted(messages: dict[int, Any]) -> Any:
-    """Return the number of hosts, the dtypes that some device lacks, the first member that has a
-    result for this shape, and whether all have that same result.
+    """Make the decision of the first round from the ranks' messages.
+
+    The decision has the number of hosts, the dtypes that some device lacks, the first rank that has
+    a result for this shape, and whether all ranks have that same result.
     """
     names, lacking, counts, digests = zip(
         *(messages[rank] for rank in sorted(messages)), strict=True
@@ -257,6 +279,7 @@ def _greeted(messages: dict[int, Any]) -> Any:
 
 
 def _worst_gaps(messages: dict[int, Any]) -> Any:
+    """Merge the ranks' failed trials, keeping the worst verdict on each."""
     merged: dict[int, Verdict] = {}
     for _, gaps in sorted(messages.items()):
         for index, status, detail in gaps:

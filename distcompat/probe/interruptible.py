@@ -1,7 +1,7 @@
-"""Calls that use a store, made so that they can be given up on, and interrupted by Ctrl-C.
+"""Makes calls to a store in such a way that they can time out, or be interrupted by Ctrl-C.
 
-TCPStore's own timeout does not cover a host that has frozen, and its calls ignore signals. So they
-are made on another thread, while the caller waits in Python.
+TCPStore's own timeout does not cover a host that has frozen, and its calls ignore signals. So the
+calls are made on another thread, while the caller waits in Python.
 """
 
 import queue
@@ -20,7 +20,7 @@ class FrozenError(RuntimeError):
 
 
 class Interruptible:
-    """One thread serves all the calls, until `close`."""
+    """Runs calls one at a time on a background thread, which lasts until `close`."""
 
     def __init__(self) -> None:
         self._requests: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
@@ -29,7 +29,11 @@ class Interruptible:
         self._is_busy = False
 
     def call(self, action: Callable[[], Any], deadline: float, tick: Callable[[], None]) -> Any:
-        """``tick`` is called now and then while there is no answer, and may raise."""
+        """Return the result of ``action``, or raise `FrozenError` once ``deadline`` has passed.
+
+        ``deadline`` is a ``time.monotonic`` value. ``tick`` is called at intervals during the wait,
+        and may raise to end it.
+        """
         if self._is_busy:
             raise FrozenError("an earlier call to the store has not returned")
         if self._thread is None:

@@ -1,7 +1,7 @@
-"""Trying a call just before the job's own first such call, on a backend with no full catalogue.
+"""Tries a kind of call just before the job first makes it, on a backend with no full catalogue.
 
-So the probe risks nothing that the job was not about to do. The members agree through the group's
-own collectives, since by now the store's host may have exited.
+This way the probe risks nothing that the job was not about to do. The ranks agree through the
+group's own collectives, since by now the store's host may have exited.
 """
 
 from collections.abc import Collection, Iterator
@@ -25,14 +25,16 @@ SUM = Cell(Collective.ALL_REDUCE, Op.SUM, "float32")
 
 
 def is_due(plan: Plan, cell: Cell) -> bool:
+    """Return whether something must be tried before the job makes a call of this kind."""
     return any(_next_untried(plan, form) for form in _forms(cell))
 
 
 def _forms(cell: Cell) -> list[Cell]:
-    """What is tried depends only on facts that all members share.
+    """Return the cells to try for a call, which must be the same on every rank.
 
-    In an all-to-all one rank may see equal parts while another does not, and one with nothing to
-    send may pass any dtype. A rare dtype is moved as bytes, which may be what the others pass.
+    In an all-to-all, one rank may see equal parts while another does not, and a rank with nothing
+    to send may pass any dtype, so all those forms are tried. A rare dtype is moved as bytes, which
+    may also be what the other ranks pass.
     """
     if cell.collective in ALL_TO_ALLS:
         forms = [Cell(cell.collective, None, dtype) for dtype in sorted(COMMON_DTYPES)]
@@ -43,7 +45,7 @@ def _forms(cell: Cell) -> list[Cell]:
 
 
 def _next_untried(plan: Plan, cell: Cell) -> Cell | None:
-    """Of the call itself, and then of the call in which its fallback ends."""
+    """Return the first untried cell that the call, or the end of its route, depends on."""
     ends = [step.target for step in plan.routes.get(cell, ())[-1:]]
     for part in (part for whole in (cell, *ends) for part in _parts(plan, whole)):
         if part in plan.verdicts and plan.verdicts[part].evidence not in (TRIED, CATALOGUE, REPORT):
@@ -52,7 +54,7 @@ def _next_untried(plan: Plan, cell: Cell) -> Cell | None:
 
 
 def _parts(plan: Plan, cell: Cell) -> Iterator[Cell]:
-    """The cells whose verdicts make up this one's. After a gap, the rest no longer matter."""
+    """Yield the cells whose verdicts make up this one's, stopping after a gap."""
     plain = cell._replace(collective=UNCOALESCED.get(cell.collective, cell.collective), trait=None)
     yield plain
     if plain != cell and plain in plan.verdicts and not plan.verdicts[plain].is_gap:
@@ -61,6 +63,8 @@ def _parts(plan: Plan, cell: Cell) -> Iterator[Cell]:
 
 @dataclass
 class LateTrials:
+    """Runs the late trials for one backend of a group, and keeps its result and plan up to date."""
+
     target: Target
     consensus: Consensus
     timeout: float
@@ -70,7 +74,7 @@ class LateTrials:
     plan: Plan
 
     def run(self, cell: Cell) -> None:
-        """Until the call, or the fallback that it gets, has been seen to work."""
+        """Try a call, and then its fallbacks in turn, until one works or none is left."""
         for form in _forms(cell):
             has_changed = False
             while True:
@@ -80,7 +84,7 @@ class LateTrials:
                 elif has_changed and form in self.plan.routes and self._check(form).is_gap:
                     failed = form, self.plan.routes[form][0].fallback
                     if failed in self.result.withdrawn:
-                        break  # It has this route only to keep in step with its other form.
+                        break  # The route is there only to match the call's other form.
                     self.result = replace(self.result, withdrawn=self.result.withdrawn | {failed})
                     self.plan = self.target.plan(self.result)
                 else:
@@ -90,7 +94,7 @@ class LateTrials:
         self.result = replace(self.result, measured={**self.result.measured, cell: verdict})
         if verdict.is_gap or self.plan.verdicts[cell].is_gap:
             self.plan = self.target.plan(self.result)
-        else:  # The routes still hold, and planning takes longer than the trials did.
+        else:  # The routes still hold, so do not pay for planning again.
             self.plan = replace(self.plan, verdicts={**self.plan.verdicts, cell: verdict})
 
     def _measure(self, cell: Cell) -> Verdict:
@@ -102,7 +106,7 @@ class LateTrials:
         return self._try([Trial(cell, ODD)], lambda case: self.target.through(self.plan, case.call))
 
     def _try(self, trials: list[Trial], start: runner.Start) -> Verdict:
-        """Return the worst of the members' verdicts, in the words of the first that has it."""
+        """Run trials, and return the worst verdict, as the first rank that has it words it."""
 
         def run() -> Verdict:
             try:

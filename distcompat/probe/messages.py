@@ -1,4 +1,4 @@
-"""What the user is told of a probe's result, and of known faults that nothing repairs."""
+"""The log messages about a probe's result, and about known faults that nothing repairs."""
 
 import logging
 from collections.abc import Iterator
@@ -12,12 +12,12 @@ from distcompat.probe.result import ProbeResult
 
 
 def fault_warnings(candidates: list[Situation]) -> Iterator[str]:
-    """Warnings of the known faults that no fallback can repair."""
+    """Yield a warning for each known fault that applies and that no fallback can repair."""
     for fault in catalogue.BY_ID.values():
         affected = [
             situation for situation in candidates if fault.warns and fault.affects(situation)
         ]
-        # A warning needs a version that was read. A fallback costs little, and is used on a doubt.
+        # Warn only if the versions could be read. A fallback is cheap, so it is used even if not.
         if sure := next(filter(fault.is_certain, affected), None):
             found = [f"{v.component} {sure.versions[v.component]}" for v in fault.versions]
             where = ", ".join(filter(None, [sure.backend, *found, fault.when]))
@@ -25,7 +25,10 @@ def fault_warnings(candidates: list[Situation]) -> Iterator[str]:
 
 
 def announcements(result: ProbeResult, plan: Plan) -> Iterator[tuple[int, str]]:
-    """Log levels and messages. A silent fault becomes a warning only when the job meets it."""
+    """Yield the level and text of each log message about a probe's result.
+
+    Silently wrong calls are logged here at INFO. The warning comes when the job first makes one.
+    """
     where = f"{plan.backend} on {plan.device}"
     gaps = [cell for cell, verdict in plan.verdicts.items() if verdict.is_gap]
     if result.skipped:
@@ -52,7 +55,7 @@ def announcements(result: ProbeResult, plan: Plan) -> Iterator[tuple[int, str]]:
 
 
 def _listed(cells: list[Cell]) -> str:
-    """By op, dtype or trait, each with its collectives."""
+    """Describe cells briefly, grouped by op, dtype or trait, each with its collectives."""
     topics: dict[str, dict[str, None]] = {}
     for cell in cells:
         alike = {c.dtype for c in cells if (c.collective, c.op, c.trait) == (*cell[:2], cell.trait)}

@@ -1,6 +1,6 @@
-"""The probe of a user's own group: a few ordinary calls, and what follows from them. Pure.
+"""Chooses the few ordinary trials that run on the job's own group, and infers the other verdicts.
 
-A rare call may hang or abort a backend, and there is no private group to give up on here.
+A rare call may hang or abort a backend, and unlike a private group, this one cannot be abandoned.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -27,7 +27,7 @@ from distcompat.probe.cases import Trial
 from distcompat.probe.selection import LARGE, ODD
 
 MOST_CHECKS = 10
-"""Calls spent on checking fallbacks. With the trials and MPI's consensus, the sum is below 100."""
+"""The most calls to spend on checking fallbacks. This keeps the whole probe below 100 calls."""
 
 _ALL_REDUCE, _REDUCE_SCATTER = Collective.ALL_REDUCE, Collective.REDUCE_SCATTER_TENSOR
 _ALL_GATHER, _BROADCAST = Collective.ALL_GATHER_TENSOR, Collective.BROADCAST
@@ -49,7 +49,7 @@ OPENING = [
     Cell(_ALL_GATHER, None, "float32"),
     Cell(Collective.ALL_GATHER, None, "uint8"),
 ]
-"""If all of these are refused, the backend has failed to connect, and the rest is not tried."""
+"""The first trials. If all are refused, the backend has failed to connect, and the probe stops."""
 
 _AT_BOTH_SIZES = [
     *OPENING,
@@ -67,7 +67,7 @@ _AT_BOTH_SIZES = [
 ]
 # Send and recv are never tried, so these stand for them.
 _MOVED_DTYPES = _cells(_BROADCAST, "", "bfloat16 float16 float64 int32 bool")
-# Only where nothing is tried later.
+# These are tried only on a backend that gets no late trials.
 _FURTHER = [
     *_cells(_ALL_REDUCE, "AVG", "int32 int64"),
     *_cells(_ALL_REDUCE, "SUM", "int8 uint8 bool"),
@@ -80,6 +80,7 @@ _STACKED = Cell(_ALL_GATHER, trait=TensorTrait.STACKED)
 
 
 def trials(size: int, traits: BackendTraits) -> list[Trial]:
+    """Return the start-up trials for a group of ``size`` ranks."""
     once = [*_MOVED_DTYPES, _STACKED]
     if traits.catalogue_decides:
         once += _FURTHER
@@ -93,7 +94,7 @@ def trials(size: int, traits: BackendTraits) -> list[Trial]:
 
 
 def late_trials(cell: Cell, size: int) -> list[Trial]:
-    """For a cell that the job is about to use."""
+    """Return the trials for a cell that the job is about to use."""
     if cell.dtype is None:
         op = Op.SUM if cell.collective is Collective.REDUCE_SCATTER else None
         return [Trial(cell._replace(op=op), ODD)]
@@ -108,11 +109,12 @@ def _is_scaled(cell: Cell) -> bool:
 
 
 def _tail_length(cell: Cell) -> int:
-    """Just over 16 KiB, as in nccl-one-rank-tail."""
+    """Return a number of elements that is just over 16 KiB, which shows nccl-one-rank-tail."""
     return (LARGE - 1) * 4 // DTYPES[str(cell.dtype)].size + 1
 
 
 def is_ordinary(cell: Cell) -> bool:
+    """Return whether a cell is common enough to be safe to try on the job's own group."""
     return (
         cell.collective in _COLLECTIVES
         and cell.op in _OPS
@@ -122,7 +124,7 @@ def is_ordinary(cell: Cell) -> bool:
 
 
 def checks(plan: Plan, size: int, may_call: Callable[[Cell], bool], most: int) -> list[Trial]:
-    """Trials of the fallbacks that end in an ordinary call, within ``most`` of those calls."""
+    """Return trials of the routes that end in an ordinary call, making at most ``most`` calls."""
     cells = [
         cell
         for cell, route in plan.routes.items()
@@ -138,14 +140,17 @@ def checks(plan: Plan, size: int, may_call: Callable[[Cell], bool], most: int) -
 
 
 def calls_in(plan: Plan, trial: Trial, size: int) -> int:
+    """Return how many backend calls a trial makes when it runs through its route."""
     is_relayed = any(step.fallback is Fallback.VIA_BROADCAST for step in plan.routes[trial.cell])
     return size if is_relayed else 1
 
 
 def precautions(grid: Grid, traits: BackendTraits) -> dict[Cell, Verdict]:
-    """What is done for a call that cannot be tried, where the catalogue may not know of its fault.
+    """Return verdicts that send calls we cannot try through a fallback, just in case.
 
-    Layout is private to a rank, and only two ranks make a send. Both cures are sure, and local.
+    These are for backends whose faults the catalogue may not know. A tensor's layout differs by
+    rank, and only two ranks take part in a send, so neither can be tried on all ranks at once.
+    Their fallbacks, a contiguous copy and a view as bytes, are local and always right.
     """
     if traits.catalogue_decides:
         return {}
@@ -161,7 +166,7 @@ def precautions(grid: Grid, traits: BackendTraits) -> dict[Cell, Verdict]:
 
 
 def conclude(grid: Grid, results: Iterable[tuple[Trial, Verdict]]) -> dict[Cell, Verdict]:
-    """The verdicts on the cells that were tried, and on those that follow from them."""
+    """Return the verdicts on the cells that were tried, and on those that can be inferred."""
     tried: dict[Cell, Verdict] = {}
     for trial, verdict in results:
         tried[trial.cell] = worst([tried.get(trial.cell, verdict), verdict])
@@ -176,7 +181,10 @@ def conclude(grid: Grid, results: Iterable[tuple[Trial, Verdict]]) -> dict[Cell,
 
 
 def _inferred(cell: Cell, tried: Verdicts, summed: list[str | None]) -> Verdict | None:
-    """Distrusted if its op, its dtype or its collective has failed; native if all have passed."""
+    """Infer an untried cell's verdict from similar trials, or return None if they do not settle it.
+
+    The cell is distrusted if its op, dtype or collective has failed, and native if all have passed.
+    """
     single = cell._replace(collective=UNCOALESCED.get(cell.collective, cell.collective))
     witnesses = [
         next((c for c in like if c in tried), None) for like in _alike(single, tried, summed)
@@ -192,7 +200,7 @@ def _inferred(cell: Cell, tried: Verdicts, summed: list[str | None]) -> Verdict 
 
 
 def _alike(cell: Cell, tried: Verdicts, summed: list[str | None]) -> Iterator[list[Cell]]:
-    """The cells that may stand for its op, for its dtype and for its collective, best first."""
+    """Yield lists of cells that can stand for this one's op, dtype and collective, best first."""
     collective, op, dtype, _ = cell
     if op is None:
         yield [cell, Cell(_BROADCAST, None, dtype)]

@@ -1,14 +1,14 @@
-"""What each collective takes from a rank, and what it must give back.
+"""Describes what each collective takes from a rank, and what it must give back.
 
-The probe, the doctor's sweep and its reproducer all make their inputs and right answers from this.
-It imports nothing of distcompat, because the reproducer carries a copy of its text.
+The probe, the doctor's sweep and its reproducer all build their inputs and expected results from
+this module. It must import nothing from distcompat, because the reproducer includes a copy of it.
 """
 
 from typing import NamedTuple
 
 
 class Part(NamedTuple):
-    """The values that rank `source` holds for rank `target`, which is 0 if all get the same."""
+    """The values that rank `source` holds for rank `target`, which is 0 if all ranks get them."""
 
     source: int | None
     """None stands for the reduction of what all the ranks hold."""
@@ -16,7 +16,7 @@ class Part(NamedTuple):
 
 
 def parts_of(collective: str, rank: int, size: int, root: int) -> tuple[list[Part], list[Part]]:
-    """Return the parts of a rank's input, and those of its right result."""
+    """Return the parts of a rank's input, and the parts of its expected result."""
     own, ranks, is_root = [Part(rank)], range(size), rank == root
     match collective:
         case "all_reduce":
@@ -35,6 +35,6 @@ def parts_of(collective: str, rank: int, size: int, root: int) -> tuple[list[Par
             return [Part(rank, target) for target in ranks if is_root], [Part(root, rank)]
         case "all_to_all" | "all_to_all_single":
             return [Part(rank, other) for other in ranks], [Part(other, rank) for other in ranks]
-        case "send" | "recv":  # From rank 0 to rank 1. Any others sit it out.
+        case "send" | "recv":  # From rank 0 to rank 1. Other ranks take no part.
             return [Part(0, 1)] if rank == 0 else [], [Part(0, 1)] if rank == 1 else []
     raise ValueError(f"{collective} has no parts")

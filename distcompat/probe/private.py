@@ -1,7 +1,8 @@
-"""The probe of gloo: a few ranks try hundreds of calls, on a private group that can be given up.
+"""The probe of gloo: a few ranks try hundreds of calls on a private group.
 
-Every rank goes through the same rounds, whatever fails on it: an error becomes part of its message,
-and what follows from the error is part of the decision.
+If a call hangs, the private group can be abandoned without harm to the job. Every rank goes through
+the same rounds of consensus, whatever fails on it: a rank puts its error in its message, and the
+shared decision says what follows from that error.
 """
 
 import contextlib
@@ -40,8 +41,8 @@ from distcompat.probe.result import (
 )
 from distcompat.probe.store_consensus import StoreConsensus
 
-# Seconds that the trials may take; on a CPU they need under one. DISTCOMPAT_TIMEOUT is often half
-# an hour: too long to hold up a job for a probe that is stuck.
+# The seconds that the trials may take. DISTCOMPAT_TIMEOUT is often half an hour, which is too long
+# to hold up a job for a probe that is stuck.
 _LEAST_BUDGET, _CPU_BUDGET, _ACCELERATOR_BUDGET = 10.0, 30.0, 180.0
 _CPU_STALL = 10.0
 _SLACK = 2.0
@@ -54,14 +55,19 @@ _ONLY_ON_THE_HOST = (
 
 @dataclass
 class PrivateProbe:
+    """Probes a backend on private groups of a few ranks, the teams, and shares the result.
+
+    Every rank of the job's group runs this. A rank that is in no team only waits for the result.
+    """
+
     create_group: Callable[[list[int], str, float], Group]
-    """From the team's ranks, a name and a timeout."""
+    """Creates a private group, given the team's ranks, a name and a timeout."""
     send: Callable[[Group, Call], Pending]
     info: GroupInfo
     consensus: Consensus
     config: ProbeConfig
     timeout: float
-    """For the other ranks to come."""
+    """The seconds to wait for the other ranks."""
     thorough: bool
 
     def __post_init__(self) -> None:
@@ -82,7 +88,10 @@ class PrivateProbe:
         self.failures: list[str] = []
 
     def run(self, known: dict[str, ProbeResult]) -> dict[str, tuple[ProbeResult, Plan]]:
-        """The result and plan for each device type. What went wrong on the way is in `failures`."""
+        """Probe the device types that are not in ``known``, and return each one's result and plan.
+
+        Errors that did not stop the probe are left in ``failures``.
+        """
         results = {
             kind: ProbeResult({}, skipped=_ONLY_ON_THE_HOST) for kind in self._backends
         } | known
@@ -109,9 +118,9 @@ class PrivateProbe:
         return found
 
     def _find_lacking(self, accelerators: list[str]) -> None:
-        """Agree on the dtypes that a team member's device cannot hold.
+        """Agree on the dtypes that the device of some rank in a team cannot hold.
 
-        This must follow the check-in, which tells whether each rank has a device of its own.
+        This must come after the check-in, which tells us whether each rank has a device of its own.
         """
         if not accelerators:
             return
@@ -128,7 +137,10 @@ class PrivateProbe:
         )
 
     def _with_gaps_of_the_cpu(self, device: str, results: dict[str, ProbeResult]) -> ProbeResult:
-        """What was not tried on a device is distrusted if its backend got that wrong on a CPU."""
+        """Return a device's result, with the untried cells distrusted if they failed on the CPU.
+
+        This applies only if the same backend serves both.
+        """
         result, on_a_cpu = results[device], results.get("cpu")
         if on_a_cpu is None or self._backends["cpu"] != self._backends[device]:
             return result
@@ -150,6 +162,8 @@ class PrivateProbe:
         return result.plan(self.config, self._backends[device], device)
 
     def _measure(self, wanted: list[str]) -> dict[str, ProbeResult]:
+        """Run the trials on these device types, and agree on the verdicts."""
+
         def tiers(team: list[int]) -> list[tuple[str, list[Trial]]]:
             both = {d: selection.tiers(self._scope(d, team, self.thorough)) for d in wanted}
             return [
@@ -174,7 +188,7 @@ class PrivateProbe:
     def _tried(
         tiers: list[tuple[str, list[Trial]]], team: list[int], messages: dict[int, Any]
     ) -> list[tuple[str, Trial, Verdict]]:
-        """The trials of the tiers that the whole team finished, each with the worst verdict."""
+        """Return each trial of the tiers that the whole team finished, with its worst verdict."""
         finished = zip(tiers, *(messages[rank]["results"] for rank in team), strict=False)
         read = functools.cache(lambda status, detail: Verdict(Status(status), detail, TRIED))
         return [
@@ -184,6 +198,7 @@ class PrivateProbe:
         ]
 
     def _result(self, device: str, by_team: list[list[tuple[str, Trial, Verdict]]]) -> ProbeResult:
+        """Merge the teams' trials on one device type. Raises `ProbeError` if all were refused."""
         measured: dict[Cell, Verdict] = {}
         for team, rows in zip(self.config.teams, by_team, strict=True):
             tried = [(trial, verdict) for kind, trial, verdict in rows if kind == device]
@@ -195,13 +210,16 @@ class PrivateProbe:
                 return ProbeResult({}, skipped=NO_DATA)
             for cell, verdict in selection.conclude(self.config.grid, tried).items():
                 if len(team) == 1 < self.info.size and not verdict.is_gap:
-                    verdict = UNTESTED  # A one-rank verdict never serves a larger group.
+                    verdict = UNTESTED  # A pass on one rank says nothing of a larger group.
                 measured[cell] = worst([measured.get(cell, verdict), verdict])
         measured = {cell: v for cell, v in measured.items() if v.status is not Status.UNTESTED}
         return ProbeResult(measured | self._avoided(device, measured), reach=self.config.reach)
 
     def _avoided(self, device: str, measured: dict[Cell, Verdict]) -> dict[Cell, Verdict]:
-        """A collective that was not tried at all may be missing, as in torch 2.6's debug mode."""
+        """Return verdicts that distrust the collectives that we avoided trying.
+
+        Such a collective may be missing altogether, as it is in torch 2.6's debug mode.
+        """
         avoided = self._scope(device, [], self.thorough).avoided
         cells = [
             cell
@@ -213,7 +231,7 @@ class PrivateProbe:
         return {cell: untried for cell in cells if not listed[cell].is_gap}
 
     def _verify(self, result: ProbeResult, plan: Plan) -> tuple[ProbeResult, Plan]:
-        """Try a sample of the routes; if any fails, try them all and withdraw those to blame."""
+        """Try a sample of the routes. If any fails, try all, and withdraw those at fault."""
         thorough = self.thorough
         for _ in range(_MOST_REPLANS + 1):
             failed = self._failing_routes(plan, thorough)
@@ -231,6 +249,7 @@ class PrivateProbe:
         return result, plan
 
     def _failing_routes(self, plan: Plan, thorough: bool) -> frozenset[Any]:
+        """Run trials through the plan's routes, and agree on the cells and fallbacks that fail."""
         sample = functools.cache(functools.partial(selection.verification, plan))
 
         def trials(team: list[int]) -> list[Trial]:
@@ -255,7 +274,11 @@ class PrivateProbe:
         return frozenset() if errors else decode_withdrawn(blamed)
 
     def _attempt(self, batches: list[tuple[str, list[Trial], Plan | None]]) -> Any:
-        """This rank's message: verdicts for the batches that it finished, and why not the rest."""
+        """Run the batches of trials, and return this rank's message for the next round.
+
+        The message has the verdicts of the batches that finished, and the error that stopped the
+        rest. A batch with a plan runs through that plan's fallbacks, and one without runs natively.
+        """
         message: dict[str, Any] = {"results": [], "error": ""}
         deadline = Deadline(self._budget, _CPU_STALL if self._is_cpu_only else math.inf)
         try:
@@ -293,7 +316,10 @@ class PrivateProbe:
         return self._private
 
     def _while_all_live(self, connect: Callable[[], Group]) -> Group:
-        """gloo would wait out its timeout for a member that has died since it checked in."""
+        """Call ``connect``, but raise `MissingRanksError` soon after a rank of the team dies.
+
+        gloo alone would wait out its whole timeout for a rank that has died since the check-in.
+        """
         consensus, team = self.consensus, self._team or []
         if process_groups.has_a_world_for_each_thread():
             return connect()

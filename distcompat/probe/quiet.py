@@ -1,4 +1,4 @@
-"""The conditions under which trials run. All are put back afterwards."""
+"""Context managers that change the process's settings for the trials, and then restore them."""
 
 import contextlib
 import gc
@@ -12,9 +12,10 @@ from distcompat.c10d import modes
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """No warnings from torch, and no garbage collection: one pass over torch takes some 60 ms.
+    """Turn off warnings, garbage collection and deterministic mode.
 
-    No deterministic mode either, in which some releases cannot create a float8 tensor.
+    A garbage collection over all of torch's objects would slow start-up. In deterministic mode,
+    some torch releases cannot create a float8 tensor.
     """
     entry = ("ignore", None, Warning, None, 0)
     filters: Any = warnings.filters  # catch_warnings is not safe when the ranks are threads.
@@ -33,10 +34,10 @@ def quietly() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_preemption() -> Iterator[None]:
-    """Threads started in here do not preempt others when they wake up (Linux's SCHED_BATCH).
+    """Keep threads started in this block from preempting others on waking (Linux's SCHED_BATCH).
 
-    gloo's event thread spins on a lock held by the worker that it has just preempted. With few
-    cores that doubles the time of a small collective. gloo's threads end with their group.
+    gloo's event thread spins on a lock held by the worker that it has just preempted, which slows
+    small collectives on a machine with few cores. The affected threads end with their group.
     """
     changed = False
     with contextlib.suppress(AttributeError, OSError):

@@ -19,22 +19,29 @@ TURNED_OFF = "DISTCOMPAT_PROBE=0 is set, so the catalogue decides."
 
 @dataclass(frozen=True)
 class ProbeResult:
+    """The verdicts from one probe of one backend on one device type."""
+
     measured: dict[Cell, Verdict]
     withdrawn: frozenset[tuple[Cell, Fallback]] = frozenset()
+    """The fallbacks that failed when they were tried, each with its cell."""
     reach: int = 0
     skipped: str = ""
-    """Why there was no probe, unless it failed."""
+    """Why the probe was skipped. Empty if it ran, or if it failed."""
 
     @property
     def was_probed(self) -> bool:
         return bool(self.measured) and not self.skipped
 
     def serves(self, config: ProbeConfig) -> bool:
-        """A lone rank and a larger group take different code in a backend."""
+        """Return whether this result can be reused for a group with this configuration.
+
+        A backend runs different code for one rank than for several, so neither serves the other.
+        """
         fits = self.reach >= config.reach and (self.reach == 0) == (config.reach == 0)
         return self.was_probed and fits and len(config.teams) == 1
 
     def plan(self, config: ProbeConfig, backend: str, device: str) -> Plan:
+        """Make the plan from this result, the catalogue, and any saved report's advice."""
         verdicts = catalogue.judge(
             config.grid.cells(), self.measured, situations(config, backend, device)
         )
@@ -47,7 +54,10 @@ class ProbeResult:
         return make_plan(backend, device, verdicts, force, skip, self.withdrawn, limits)
 
     def encoded(self, grid: Grid) -> Any:
-        """Every rank of the job reads this, so it is the distinct verdicts and an index a cell."""
+        """Return this result in a compact form for JSON, since every rank of the job reads it.
+
+        The form is a list of the distinct verdicts, and an index into that list for each cell.
+        """
         distinct: dict[tuple[str, str, str], int] = {}
         indices = []
         for cell in grid.cells():
@@ -66,6 +76,7 @@ class ProbeResult:
 
 
 def situations(config: ProbeConfig, backend: str, device: str) -> list[Situation]:
+    """Return the situations to match faults against, one for each set of versions in the group."""
     holds = {
         Condition.ONE_RANK: config.reach == 0,
         Condition.SUBGROUP: config.is_subgroup,
@@ -80,7 +91,7 @@ def situations(config: ProbeConfig, backend: str, device: str) -> list[Situation
 
 
 def for_subgroup(plan: Plan, config: ProbeConfig) -> Plan:
-    """The default group's plan, with the faults that only a subgroup or a lone rank has."""
+    """Return the default group's plan, adjusted for faults of subgroups and one-rank groups."""
     own = situations(config, plan.backend, plan.device)
     conditions = (Condition.ONE_RANK, Condition.SUBGROUP)
     if not any(fault.when in conditions for fault in catalogue.affecting(own)):
@@ -92,7 +103,7 @@ def for_subgroup(plan: Plan, config: ProbeConfig) -> Plan:
 
 
 def encode_withdrawn(withdrawn: Iterable[tuple[Cell, Fallback]]) -> Any:
-    """In a fixed order, so that equal results have equal digests."""
+    """Encode withdrawn fallbacks for JSON, sorted so that equal results have equal digests."""
     return sorted(([*cell, fallback] for cell, fallback in withdrawn), key=str)
 
 

@@ -1,4 +1,4 @@
-"""Running trials. Whatever one of them does, the next is made, so that the ranks stay in step."""
+"""Runs trials. The next trial is made even if one fails, so that the ranks stay in step."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -31,7 +31,10 @@ def run_trials(
     device: torch.device,
     deadline: Deadline,
 ) -> list[Verdict]:
-    """Start them all, then wait, as a round trip costs far more than a trial. Only gloo can."""
+    """Start all the trials, then wait for them, and return their verdicts.
+
+    A round trip costs far more than a trial, so they overlap. Only gloo can take so many at once.
+    """
     cases = [Case(trial, rank, size, device) for trial in (HEALTH_CHECK, *trials, HEALTH_CHECK)]
     in_flight: list[Started | Verdict | None] = []
     refusals: list[Verdict | None] = []
@@ -60,7 +63,7 @@ def make_call(case: Case, start: Start, deadline: Deadline) -> Verdict | None:
 
 
 def judge(cases: Sequence[Case], refusals: Sequence[Verdict | None]) -> list[Verdict]:
-    """Give each case that has been called its verdict. The host waits for the device once."""
+    """Return the verdict on each case whose call has been made, with one wait for the device."""
     calls = list(zip(cases, refusals, strict=True))
     tensors = [tensor for case, refusal in calls if refusal is None for tensor in case.checked]
     on_host = iter(transfers.to_host(tensors, cases[0].device))
@@ -71,13 +74,16 @@ def judge(cases: Sequence[Case], refusals: Sequence[Verdict | None]) -> list[Ver
 
 
 def check_health(before: Verdict, after: Verdict) -> None:
-    """A lost rank makes every later call fail, which is not the backend refusing them."""
+    """Raise `ProbeError` if the health check passed before the trials but was refused after them.
+
+    A lost rank makes every later call fail, which must not be taken for the backend's refusal.
+    """
     if after.status is Status.REFUSED and not before.is_gap:
         raise ProbeError(f"the group stopped working: {after.detail}")
 
 
 def dtypes_lacking(device: torch.device, dtypes: Iterable[str]) -> list[str]:
-    """Those of which the device cannot hold a tensor, as MPS and Arc cannot of float64."""
+    """Return the dtypes that the device cannot hold, such as float64 on MPS and Arc."""
     lacking = []
     for dtype in dtypes:
         try:
@@ -90,6 +96,7 @@ def dtypes_lacking(device: torch.device, dtypes: Iterable[str]) -> list[str]:
 
 
 def _started(case: Case, start: Start, deadline: Deadline) -> Started | Verdict | None:
+    """Start a trial's call. Return its refusal if it raises, or None if this rank has no part."""
     deadline.progress()
     try:
         takes_part = case.call.tensors or case.call.collective is Collective.BARRIER
@@ -100,6 +107,7 @@ def _started(case: Case, start: Start, deadline: Deadline) -> Started | Verdict 
 
 
 def _finished(started: Started | Verdict | None, deadline: Deadline) -> Verdict | None:
+    """Wait for a started call, and return its refusal if it has one."""
     if started is None or isinstance(started, Verdict):
         return started
     deadline.progress()
@@ -114,7 +122,7 @@ def _finished(started: Started | Verdict | None, deadline: Deadline) -> Verdict 
 def _judged(case: Case, on_host: list[torch.Tensor]) -> Verdict:
     try:
         return case.judge(on_host)
-    except Exception as error:  # The backend has resized a tensor, say.
+    except Exception as error:  # For example, the backend has resized a tensor.
         return _refusal(error)
 
 

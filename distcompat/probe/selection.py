@@ -1,4 +1,4 @@
-"""Which cells gloo's probe and the doctor's try, and how the verdicts on the rest follow. Pure."""
+"""Chooses the trials of gloo's probe and of the doctor's, and infers the other verdicts."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -30,7 +30,7 @@ LARGE = 4097  # Just over 16 KiB of float32: the first size with nccl-one-rank-t
 _CUBE = 8  # 2 x 2 x 2, for a transposed tensor.
 _ROOTED_LISTS = (Collective.GATHER, Collective.GATHER_TENSOR, Collective.SCATTER)
 _TRIED_IN_FULL = (Collective.ALL_REDUCE, Collective.BROADCAST)
-"""At start-up every cell of these is tried, and a sample of the other collectives' cells."""
+"""The collectives of which start-up tries every cell. Of the others, it tries a sample."""
 
 _TRAINING = ("float32", "bfloat16", "float16", "float64")
 _TRAINING_CALLS = (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER_TENSOR)
@@ -51,15 +51,17 @@ _BY_OP = (Fallback.WIDEN, Fallback.GATHER_FOLD, Fallback.BOOL_AS_UINT8)
 
 
 class Scope(NamedTuple):
+    """Which cells a probe may try."""
+
     grid: Grid
     ranks: int
     thorough: bool
-    """Try every cell, where start-up tries a sample from which the others follow."""
+    """Whether to try every cell. Otherwise a sample is tried, and the rest are inferred."""
     skip_risky: bool
-    """Leave out the calls that have hung or crashed accelerator backends."""
+    """Whether to leave out the calls that have hung or crashed accelerator backends."""
     avoided: tuple[Collective, ...] = ()
     never: frozenset[Cell] = frozenset()
-    """Trying these would abort or hang, or the device lacks their dtype."""
+    """Cells not to try, because they would abort or hang, or the device lacks their dtype."""
 
     def allows(self, cell: Cell) -> bool:
         if cell.collective in self.avoided or cell in self.never:
@@ -86,7 +88,10 @@ TIERS = 3
 
 @functools.lru_cache(maxsize=2)
 def tiers(scope: Scope) -> list[list[Trial]]:
-    """What training needs, the other dtypes, then the rest. A hang loses no earlier tier."""
+    """Return the trials in three tiers: what training needs, the other dtypes, and the rest.
+
+    The tiers run in that order, so that a hang does not lose the results of an earlier tier.
+    """
     found: list[list[Trial]] = [[] for _ in range(TIERS)]
     rare = (*UNCOALESCED, *POINT_TO_POINT, Collective.BARRIER)
     for cell in scope.grid.cells():
@@ -101,6 +106,7 @@ def tiers(scope: Scope) -> list[list[Trial]]:
 
 
 def _trials(cell: Cell, scope: Scope) -> Iterator[Trial]:
+    """Yield a cell's trials, one for each size at which it is to be tried."""
     thorough = scope.thorough
     if cell.trait is not None:
         op = Op.SUM if cell.collective in REDUCTIONS else None
@@ -118,7 +124,10 @@ def _trials(cell: Cell, scope: Scope) -> Iterator[Trial]:
 
 
 def _also_tiny(cell: Cell) -> bool:
-    """Small messages take paths of their own: see xccl-avg-divides-twice."""
+    """Return whether a cell is also tried with a single element.
+
+    Backends have separate code for small messages, as xccl-avg-divides-twice shows.
+    """
     if cell.collective in _TRAINING_CALLS and cell.dtype in _TRAINING and cell.op in SUMS:
         return True
     if (
@@ -131,13 +140,14 @@ def _also_tiny(cell: Cell) -> bool:
 
 
 def _reference(cell: Cell) -> Cell:
-    """The cell that stands for the op on this collective."""
+    """Return the cell that stands for this op on this collective: on float32, or else on int32."""
     if cell.dtype is None:
         return cell
     return Cell(cell.collective, cell.op, "int32" if cell.op in BITWISE else "float32", cell.trait)
 
 
 def _in_sample(cell: Cell) -> bool:
+    """Return whether a cell is in the sample that start-up tries."""
     if cell == _reference(cell):
         return True
     if cell.collective in UNCOALESCED:
@@ -148,14 +158,20 @@ def _in_sample(cell: Cell) -> bool:
 
 
 def _representative(cell: Cell) -> Cell:
-    """The cell that stands for the dtype on this collective. bool's SUM is a case of its own."""
+    """Return the cell that stands for this dtype on this collective.
+
+    Its op is SUM, except on bool, where SUM has faults of its own (gloo-bool-sum-wraps).
+    """
     dtype = _FAMILY.get(str(cell.dtype), cell.dtype)
     op = cell.op and (Op.MAX if dtype == "bool" else Op.SUM)
     return Cell(cell.collective, op, dtype)
 
 
 def conclude(grid: Grid, tried: Iterable[tuple[Trial, Verdict]]) -> dict[Cell, Verdict]:
-    """A verdict for every cell. One that was not tried is native only if its op and dtype are."""
+    """Return a verdict for every cell, given the results of the trials.
+
+    A cell that was not tried is native only if both its op and its dtype have passed.
+    """
     measured: dict[Cell, Verdict] = {}
     by_size: dict[int, dict[Cell, Verdict]] = {0: {}, 1: {}, LARGE: {}}
     for trial, verdict in tried:
@@ -168,7 +184,7 @@ def conclude(grid: Grid, tried: Iterable[tuple[Trial, Verdict]]) -> dict[Cell, V
     for found in by_size.values():
         measured |= {cell: worst([measured[cell], verdict]) for cell, verdict in found.items()}
     verdicts: dict[Cell, Verdict] = {}
-    for cell in grid.cells():  # Whatever a cell follows from comes before it.
+    for cell in grid.cells():  # A cell comes after those that its verdict is inferred from.
         verdict = measured.get(cell) or _inferred(cell, measured, verdicts)
         for size, failing in only_there.items():
             if failing and not verdict.is_gap and cell not in by_size[size]:
@@ -181,13 +197,15 @@ def conclude(grid: Grid, tried: Iterable[tuple[Trial, Verdict]]) -> dict[Cell, V
 
 
 def _inferred(cell: Cell, measured: Verdicts, known: Verdicts) -> Verdict:
+    """Infer the verdict on an untried cell from the measured ones and those inferred so far."""
+
     def at(other: Cell) -> Verdict:
         return (measured.get(other) or known.get(other, UNTESTED)).inferred_from(other)
 
     if cell.collective is Collective.RECV:
         return at(cell._replace(collective=Collective.SEND))
     if cell.dtype in EXPERIMENTAL:
-        # A view as another dtype is free, so any doubt is enough.
+        # The fallback is a view as another dtype, which is free, so any doubt is reason to use it.
         return _doubt(cell._replace(op=cell.op and Op.SUM, dtype="int16"), at)
     is_sendable = cell.collective is Collective.SEND and at(_reference(cell)) is UNTESTED
     if cell.trait in LAYOUTS or is_sendable:
@@ -199,7 +217,8 @@ def _inferred(cell: Cell, measured: Verdicts, known: Verdicts) -> Verdict:
             at(cell._replace(collective=UNCOALESCED[cell.collective])), at(_reference(cell))
         )
     verdict = _cause(at(_representative(cell)), at(_reference(cell)))
-    # All-reduce or broadcast shows a fault of just this op on just this dtype.
+    # All-reduce and broadcast are tried in full, so they show a fault that only this op on this
+    # dtype has.
     twin = cell._replace(collective=Collective.ALL_REDUCE if cell.op else Collective.BROADCAST)
     explained = at(_representative(twin)).is_gap or at(_reference(twin)).is_gap
     if verdict.is_gap or (explained and verdict.status is Status.NATIVE):
@@ -208,27 +227,32 @@ def _inferred(cell: Cell, measured: Verdicts, known: Verdicts) -> Verdict:
 
 
 def _doubt(like: Cell, at: Callable[[Cell], Verdict]) -> Verdict:
+    """Return a distrusted verdict if the given similar cell is a gap, and `UNTESTED` if not."""
     if at(like).is_gap:
         return doubt(f"not tried, and {like.collective} has a similar gap", like)
     return UNTESTED
 
 
 def _cause(*verdicts: Verdict) -> Verdict:
-    """A call that is refused for one reason has no chance to be wrong for another."""
+    """Return the first refusal among the verdicts, or else the worst of them.
+
+    A call that is refused for one reason never gets the chance to be wrong for another.
+    """
     return next((v for v in verdicts if v.status is Status.REFUSED), None) or worst(verdicts)
 
 
 def verification(plan: Plan, scope: Scope) -> list[Trial]:
+    """Return the trials that check a plan's routes: one for each if thorough, or else a sample."""
     cells = [c for c in plan.routes if c.collective is not Collective.RECV and scope.allows(c)]
     return [Trial(cell, ODD) for cell in cells] if scope.thorough else covering(plan, cells)
 
 
 def covering(plan: Plan, cells: list[Cell]) -> list[Trial]:
-    """Trials that run each fallback on each collective, op and dtype that these cells need."""
+    """Return a few trials that between them run each fallback in every way these cells need."""
     features = {cell: _features(cell, plan.routes[cell]) for cell in cells}
     seen: set[object] = set()
     trials = []
-    for least in (3, 2, 1):  # Those that cover most come first, which halves the number.
+    for least in (3, 2, 1):  # Taking first the cells that cover most needs fewer trials.
         for cell, covered in features.items():
             if len(covered - seen) >= least:
                 seen |= covered
@@ -237,6 +261,7 @@ def covering(plan: Plan, cells: list[Cell]) -> list[Trial]:
 
 
 def _features(cell: Cell, route: Route) -> set[object]:
+    """Return what a route exercises: each fallback with its collective, and its dtype or op."""
     features: set[object] = set()
     for fallback, target in route:
         features.add((fallback, cell.collective, cell.trait))
@@ -249,7 +274,7 @@ def _features(cell: Cell, route: Route) -> set[object]:
 
 
 def to_blame(plan: Plan, failed: set[Cell]) -> set[tuple[Cell, Fallback]]:
-    """The first step of each failed route, unless a later part of the route failed by itself."""
+    """Return the first step of each failed route, unless a later step's own route failed too."""
     return {
         (cell, plan.routes[cell][0].fallback)
         for cell in failed
@@ -258,11 +283,15 @@ def to_blame(plan: Plan, failed: set[Cell]) -> set[tuple[Cell, Fallback]]:
 
 
 def all_fallbacks(cells: Iterable[Cell]) -> frozenset[tuple[Cell, Fallback]]:
+    """Return every pair of one of these cells and a fallback that could run it."""
     return frozenset((cell, fallback) for cell in cells for fallback, _, _ in rewrites(cell))
 
 
 def shared_failure(tried: Iterable[tuple[Trial, Verdict]]) -> Verdict | None:
-    """If no trial has passed that needs data to move: the verdict on the first of them."""
+    """Return the first verdict if every trial that needs data to move has failed, or else None.
+
+    Such a backend is not working at all, so its verdicts say nothing about particular calls.
+    """
     needing = [
         verdict
         for (cell, length), verdict in tried

@@ -1,4 +1,4 @@
-"""Consensus through a store, at a fixed number of calls for every member but rank 0."""
+"""Consensus through a store. Every rank but rank 0 makes a fixed number of calls to it."""
 
 import contextlib
 import functools
@@ -19,13 +19,15 @@ logger = logging.getLogger("distcompat")
 _GRACE = 3.0
 _FOR_AN_ANSWER = 1.0
 _GAVE_UP = 1 << 32
-_MOST_POLLING = 256  # Members. More would load the store; they wait, and hold its connection.
+# In a group of more ranks than this, polling would load the store. They call its wait instead,
+# which holds their connection to it.
+_MOST_POLLING = 256
 _LOOK_EVERY, _FIRST_REMINDER, _LONGEST_SILENCE = 2.0, 30.0, 300.0
 _STALLED = "Look at the log there. DISTCOMPAT_PROBE=0 turns the probe off."
 
 
 class _Waiting:
-    """The clock of one round: when to look for dead ranks, and when to tell the user."""
+    """The timers of one round: when to look for dead ranks, and when to warn that we still wait."""
 
     def __init__(self, timeout: float) -> None:
         self._began = time.monotonic()
@@ -50,14 +52,22 @@ class _Waiting:
 
 
 class StoreConsensus:
-    """A store outlives a group: it may hold keys from an earlier init, or from an attempt that was
-    killed half-way. So nothing is read under a name that could have been used before. Each member
-    draws a new ticket number, and rank 0 answers every ticket with a random name under which the
-    rest takes place.
+    """A `Consensus` in which rank 0 collects the messages from a store and publishes the decision.
 
-    ``has_died`` tells of a group rank whether its connection has closed, where a backend can.
-    ``is_mid_job``: other threads may need the store's one connection, and its host may have exited.
-    ``advice``: what to tell the user if a member does not come to the first round.
+    A store outlives a group, so it may hold keys from an earlier init, or from an attempt that was
+    killed half-way. Nothing is therefore read under a name that could have been used before. Each
+    rank draws a new ticket number, and rank 0 answers every ticket with a random name, which then
+    prefixes all the other keys.
+
+    Args:
+        store: The store that the ranks share.
+        rank: This rank, within the group.
+        members: The global rank of each group rank.
+        what: What is being probed, for error messages.
+        has_died: Returns whether a group rank's connection has closed, if the backend can tell.
+        is_mid_job: Whether the job is already running. If so, other threads may need the store's
+            one connection, and the store's host may have exited.
+        advice: What to tell the user if a rank does not arrive for the first round.
     """
 
     def __init__(
@@ -102,9 +112,9 @@ class StoreConsensus:
             raise
         except RuntimeError as error:
             if isinstance(error, NotImplementedError) or "pure virtual" in str(error):
-                raise  # A store written in Python, and only in part.
+                raise  # The store is written in Python, and lacks a method that we need.
             if self._is_mid_job and self._rounds == 1 and self._waiting.elapsed < timeout:
-                # No member can get past the next round either, so none will make a trial.
+                # No other rank can get past the next round either, so none will start a trial.
                 raise ProbeError(f"the store has gone: {summarize(error)}") from None
             raise self._without_an_answer(error, timeout) from None
         if "dead" in outcome:
@@ -116,11 +126,11 @@ class StoreConsensus:
     def abandon(self, reason: str, timeout: float) -> None:
         self._failure = f"on rank {self._members[self._rank]}: {reason}"
         with contextlib.suppress(ProbeError, RuntimeError):
-            while True:  # Until a round that waits for this rank; the last one does.
+            while True:  # Repeat until a round that waits for this rank, as the last one does.
                 self.agree(None, list, timeout)
 
     def close(self) -> None:
-        """Rank 0 may host the store, so it stays until the others have done reading."""
+        """Leave the consensus. Rank 0 may host the store, so it waits for the others to finish."""
         self._waiting = _Waiting(_GRACE)
         with contextlib.suppress(RuntimeError):
             if self._rank != 0 and self.name:
@@ -130,12 +140,14 @@ class StoreConsensus:
         self._calls.close()
 
     def raise_if_dead(self, ranks: Collection[int]) -> None:
+        """Raise `MissingRanksError` if any of these group ranks has died."""
         others = (rank for rank in ranks if rank != self._rank and self._has_died(rank))
-        # Rank 0 may only have left because another had died.
+        # Name the highest rank, since rank 0 may have left only because another had died.
         if dead := sorted(set(others), reverse=True)[:1]:
             raise self._dead(dead)
 
     def _call(self, method: str, *args: Any, until: float = 0) -> Any:
+        """Call a method of the store on another thread, so that a frozen store cannot hang us."""
         deadline = max(until, self._waiting.deadline, time.monotonic()) + _FOR_AN_ANSWER
         action = functools.partial(getattr(self._store, method), *args)
         return self._calls.call(action, deadline, self._while_waiting)
@@ -145,7 +157,8 @@ class StoreConsensus:
             return
         if self._waiting.is_time_to_look():
             self.raise_if_dead(self._watched)
-        # Rank 0 cannot say that it is missing. A few of the others do, and not thousands.
+        # Rank 0 cannot report its own absence. Only ranks that are powers of two do, so that a
+        # large job does not log it thousands of times.
         if not self.name and self._rank.bit_count() == 1 and self._waiting.is_time_to_remind():
             self._remind([0])
 
@@ -156,13 +169,15 @@ class StoreConsensus:
         return int(self._call("add", self._key(suffix), 0))
 
     def _has(self, key: str) -> bool:
-        """Read without waiting or writing. Ascend's store has no ``check``.
+        """Return whether a key is set, without waiting or writing.
 
-        For an absent key, torch's stores echo the expected value, and Ascend's gives nothing.
+        This uses ``compare_set`` because Ascend's store has no ``check``. For an absent key,
+        torch's stores return the expected value, and Ascend's returns nothing.
         """
         return self._call("compare_set", key, "?", "?") not in (b"?", b"")
 
     def _follow(self, message: Any, is_expected: bool) -> Any:
+        """Run a round on a rank other than 0: send any expected message, and read the outcome."""
         deadline = self._waiting.deadline
         if not self.name:
             ticket = self._call("add", "distcompat/tickets", 1)
@@ -194,6 +209,7 @@ class StoreConsensus:
         return bytes(self._call("get", key))
 
     def _lead(self, message: Any, decide: Decide, expected: Collection[int]) -> Any:
+        """Run a round on rank 0: collect the messages, decide, and publish the outcome."""
         self.name = self.name or uuid.uuid4().hex[:16]
         keys = {rank: self._key(f"{self._rounds}/{rank}") for rank in expected if rank != 0}
         outcome = self._wait_for(keys) if keys else {}
@@ -210,7 +226,10 @@ class StoreConsensus:
         return unpack(data)
 
     def _wait_for(self, keys: dict[int, str]) -> dict[str, list[int]]:
-        """Empty once every key is there. Otherwise the ranks that are "dead", or "missing"."""
+        """Wait for the ranks' keys, and return an empty dict once all are set.
+
+        Otherwise return the ranks that did not arrive, under "dead" or "missing".
+        """
         count, earlier, dead, awaited = 0, 0, list[int](), list(keys)
 
         def still_missing() -> list[int]:
@@ -244,6 +263,7 @@ class StoreConsensus:
             pause = min(pause * 1.1, 0.05)
 
     def _answer_tickets(self) -> None:
+        """Give the name of this consensus to each rank that has newly drawn a ticket."""
         drawn = self._call("add", "distcompat/tickets", 0)
         if drawn > self._answered:
             keys = [f"distcompat/tickets/{n}" for n in range(self._answered + 1, drawn + 1)]
@@ -261,7 +281,7 @@ class StoreConsensus:
         )
 
     def _without_an_answer(self, error: RuntimeError, timeout: float) -> MissingRanksError:
-        """A timeout, or the store's host has frozen or gone."""
+        """Return the error for a store call that timed out, or whose host has frozen or exited."""
         if self._rank != 0 and self._has_died(0):
             return self._dead([0])
         if self._rank != 0 and not isinstance(error, FrozenError):
