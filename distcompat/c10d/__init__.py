@@ -1,1 +1,4 @@
-"""Reading and spelling torch's calls and internals. Nothing here replaces anything in torch."""
+"""Reads and builds torch.distributed's calls, and reads its internals.
+
+Nothing here replaces anything in torch.
+"""

@@ -1,4 +1,4 @@
-"""From the arguments of a ``ProcessGroup`` method, in any of its overloads, to a `Call`."""
+"""Parses the arguments of a ``ProcessGroup`` method, in any of its overloads, into a `Call`."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -28,12 +28,14 @@ OPTIONS = {kind for name, kind in vars(_bindings).items() if name.endswith("Opti
 
 
 class _Foreign(Exception):
-    """The backend should have this call as it is: to run, or to refuse in its own words."""
+    """The call cannot be parsed, so the backend gets it unchanged, to run or to refuse."""
 
 
 class _Form(NamedTuple):
+    """How to parse one collective's arguments. ``fill`` puts the tensors into the `Call`."""
+
     parameters: tuple[set[str], ...]
-    """The names of each that comes before the options."""
+    """For each parameter before the options, the names that torch's overloads give it."""
     fill: Callable[[Call, tuple[Any, ...]], None]
 
 
@@ -44,9 +46,10 @@ def parse(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> tuple[Call, Any] | None:
-    """The call and its options. None for an unknown overload, or tensors that are not data.
+    """Return the call and its options, or None for an unknown overload or unusual tensors.
 
-    ``place``: this rank in the group, and the group's size.
+    ``place`` holds this rank's group rank and the group's size. `is_data` says which tensors are
+    accepted.
     """
     call = Call(collective, *place, [], [])
     try:
@@ -69,6 +72,8 @@ def parse(
 
 
 class _Arguments:
+    """A call's arguments, from which parameters are taken in order, by position or by name."""
+
     def __init__(self, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
         self.positional = list(positional)
         self.named = dict(named)
@@ -90,7 +95,10 @@ class _Arguments:
 def in_order(
     collective: Collective, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, ...]:
-    """As ``torch.distributed`` passes them. Some overloads spell the options' fields out."""
+    """Return the arguments as ``torch.distributed`` passes them: by position, options last.
+
+    Some overloads take the options' fields as separate arguments. Those are put into one object.
+    """
     given = _Arguments(args, kwargs)
     leading = [given.take(names) for names in _FORMS[collective].parameters]
     candidate = given.positional[0] if given.positional else given.named.get("opts")
@@ -193,7 +201,10 @@ def _rank(given: Any) -> int:
 
 
 def _single(given: Any) -> list[Tensor]:
-    """A tensor, bare or as the only one in a list. More would be one for each of several GPUs."""
+    """Return a list of the one tensor, which is given bare or in a list.
+
+    A longer list is torch's multi-GPU form, which is left to the backend.
+    """
     if type(given) is not list and isinstance(given, Tensor):
         return [_plain(given)]
     if len(given) != 1:
@@ -202,7 +213,7 @@ def _single(given: Any) -> list[Tensor]:
 
 
 def _parts(given: Any) -> list[Tensor]:
-    """A list of tensors, bare or as the only one in a list."""
+    """Return a list of tensors, which is given bare or as the only item of another list."""
     if len(given) == 1 and type(given[0]) is list:  # isinstance is slow on Tensor's metaclass.
         return list(map(_plain, given[0]))
     return _many(given[0] if len(given) == 1 and not isinstance(given[0], Tensor) else given)
@@ -215,8 +226,11 @@ def _many(given: Any) -> list[Tensor]:
 
 
 def _plain(tensor: Any) -> Tensor:
+    """Return the plain tensor, unwrapping an ``AsyncCollectiveTensor``, or raise `_Foreign`."""
     if type(tensor) is not Tensor and type(tensor).__name__ == "AsyncCollectiveTensor":
-        tensor.trigger_wait()  # As its own dispatch would, before reaching the backend unseen.
+        # Wait as its own dispatch would, which would then call the backend without passing through
+        # us.
+        tensor.trigger_wait()
         tensor = tensor.elem
     if not is_data(tensor):
         raise _Foreign
@@ -225,6 +239,7 @@ def _plain(tensor: Any) -> Tensor:
 
 
 def _is_inert_subclass(tensor: Any) -> bool:
+    """Whether this is a subclass with no ``__torch_dispatch__`` of its own, like ``Parameter``."""
     return isinstance(tensor, Tensor) and (
         type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     )
@@ -241,7 +256,7 @@ def is_data(tensor: Any) -> bool:
 
 
 def tensors_in(given: Any) -> list[Tensor]:
-    """Every tensor among a method's arguments, whatever the overload."""
+    """Return every tensor among a method's arguments, whatever the overload."""
     found = []
     for item in given:
         if isinstance(item, Tensor):
@@ -252,9 +267,10 @@ def tensors_in(given: Any) -> list[Tensor]:
 
 
 def foreign_cell(collective: Collective, given: list[Any]) -> tuple[torch.device, Cell] | None:
-    """The device and cell of a call that `parse` leaves alone, unless it is only being traced.
+    """Return the device and cell of a call that `parse` rejects, unless it is only being traced.
 
-    One member may pass a subclass where the others pass plain tensors, and all must probe together.
+    One rank may pass a tensor subclass while the others pass plain tensors, and all of them must
+    still probe together.
     """
     tensors = tensors_in(given)
     if not tensors or tensors[0].dtype not in DTYPE_NAMES or _is_traced(tensors[0]):
@@ -282,6 +298,7 @@ def read_group(name: Any) -> Any:
 def read_named_op(op: Any) -> tuple[Op, float | Tensor]:
     """Return the op that a functional collective has been given, and its factor."""
     if isinstance(op, str):
-        name, _, factor = op.partition(":")  # As functional_autograd spells a PREMUL_SUM object.
+        # functional_autograd passes a PREMUL_SUM as "name:factor".
+        name, _, factor = op.partition(":")
         return Op[name.upper()], float(factor or 1)
     return read_op(_bindings.ReduceOp.unbox(op) if isinstance(op, torch.ScriptObject) else op)

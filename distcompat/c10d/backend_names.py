@@ -1,4 +1,4 @@
-"""Which backends this build has, and which of them stands in for one that it lacks."""
+"""Finds which backends this build has, and which one to use in place of one that it lacks."""
 
 import importlib.util
 from typing import Any
@@ -17,6 +17,7 @@ _BY_DEVICE = {"cuda": ("nccl",), "xpu": ("xccl", "ccl")}
 
 
 def is_ready(name: str) -> bool:
+    """Whether ``init_process_group`` can create a backend of this name now."""
     plugin = dist.Backend._plugins.get(name.upper())
     # From 2.16 torch registers its own backends too, whether or not they were built.
     module = getattr(plugin and plugin.creator_fn, "__module__", None) or ""
@@ -32,7 +33,11 @@ def serves(name: str, device: str) -> bool:
 
 
 def is_absent(name: str) -> bool:
-    """A name that nobody knows may be a typing error, and a plugin may only need importing."""
+    """Whether this is a known backend that the build certainly lacks.
+
+    An unknown name may be a typing error, and an installed plugin may only need importing, so
+    neither counts as absent.
+    """
     if is_ready(name):
         return False
     if plugins := traits_of(name).plugins:
@@ -41,7 +46,7 @@ def is_absent(name: str) -> bool:
 
 
 def of_this_build(backend: str) -> str:
-    """``backend``, plain or compound, with the build's own in the place of each that is absent."""
+    """Return the backend string, with each absent backend replaced by one that this build has."""
     entries = backend_string.parse(backend)
     absent = [entry for entry in entries if is_absent(entry.backend)]
     # torchcomms brings backends of its own, under the same names.
@@ -62,6 +67,7 @@ def of_this_build(backend: str) -> str:
 
 
 def _accelerators_own() -> Entry | None:
+    """Return this build's accelerator type with its best backend, or None if there is none."""
     defaults = getattr(dist.Backend, "default_device_backend_map", {})
     for kind in devices.built_accelerators():
         # As on Windows, gloo may be all that there is for CUDA.

@@ -1,11 +1,11 @@
-"""Threads that may still be inside torch when the process exits.
+"""Starts daemon threads that may still be inside torch when the process exits.
 
-Python ends a daemon thread that asks for the GIL during its shutdown with ``pthread_exit``. glibc
-then unwinds the thread's stack, and torch's C++ frames answer that with ``std::terminate``: a rank
-that was exiting normally dies of SIGABRT. Such a thread cannot be joined first, since a call that
-waits for a dead rank or a frozen store may take any time.
+During shutdown, Python ends a daemon thread that asks for the GIL by calling ``pthread_exit``.
+glibc then unwinds the thread's stack, and torch's C++ frames answer that with ``std::terminate``.
+So a rank that was exiting normally dies of SIGABRT. Such a thread cannot be joined first, since a
+call that waits for a dead rank or a frozen store may take any time.
 
-Python 3.14 leaves the thread asleep instead. Here the same is done on older releases.
+Python 3.14 leaves the thread asleep instead. This module does the same on older releases.
 """
 
 import contextlib
@@ -29,9 +29,9 @@ def start(name: str, target: Callable[[], object]) -> threading.Thread:
 
 @contextlib.contextmanager
 def _sleeping_through_exit() -> Iterator[None]:
-    """Make ``pause`` the thread's clean-up handler.
+    """Make ``pthread_exit`` put this thread to sleep, with ``pause`` as its clean-up handler.
 
-    glibc runs a handler whose record is not on the stack before it unwinds the first frame.
+    If a handler's record is not on the stack, glibc runs it before it unwinds the first frame.
     """
     libc = ctypes.CDLL(None) if sys.platform == "linux" else None
     if libc is None or not hasattr(libc, "_pthread_cleanup_push"):

@@ -1,6 +1,6 @@
-"""Devices, streams and events. No other module asks a vendor's ``torch.<device>`` for them.
+"""Gives access to devices, streams and events, in the same way for every vendor.
 
-Asking which device a rank has chosen must never start one, since that breaks later forks.
+Asking which device a rank has chosen must never initialize one, since that breaks later forks.
 """
 
 import contextlib
@@ -47,16 +47,16 @@ class _Generic:
             torch.accelerator.set_stream(previous)
 
 
-# From 2.11, TorchTPU lets only torch call its own module. Before it, the generic interface is not
-# whole on every vendor.
+# Use the generic interface from torch 2.11, where TorchTPU lets only torch call its own module.
+# Before that, some vendors implement only a part of the generic interface.
 _GENERIC = _Generic() if (release(torch.__version__) or (3,)) >= (2, 11) else None
 
 
 def _interface(device_type: str) -> Any:
-    """Return the way to a type of device: torch's generic one, or else the vendor's own module.
+    """Return torch's generic interface to a device type, or else the vendor's own module.
 
-    CUDA keeps its own. A generic event that is used on a thread whose current device is another
-    opens a context of some 500 MB there, on a GPU that belongs to another rank.
+    CUDA always gets ``torch.cuda``. If a generic event is used on a thread whose current device is
+    another GPU, it opens a context of some 500 MB on that GPU, which belongs to another rank.
     """
     if _GENERIC is not None and device_type not in ("cpu", "cuda", "mps"):
         accelerator = torch.accelerator.current_accelerator()
@@ -75,16 +75,20 @@ def count(device_type: str) -> int:
 
 
 def set_device(device: torch.device) -> None:
-    """Make it this thread's current device, for good."""
+    """Make ``device`` this thread's current device from now on."""
     _interface(device.type).set_device(device.index)
 
 
 def _is_started(device_type: str) -> bool:
-    """The generic interface has no way to ask."""
+    """Whether the device is initialized. Only the vendor's module can say."""
     return bool(getattr(vars(torch).get(device_type), "is_initialized", bool)())
 
 
 def chosen_device(device_type: str, bound: torch.device | None) -> torch.device | None:
+    """Return this rank's device of this type, or None if it has yet to initialize one.
+
+    ``bound`` is the process group's ``device_id``.
+    """
     if device_type == "cpu":
         return torch.device("cpu")
     if bound is not None and bound.type == device_type:
@@ -93,12 +97,12 @@ def chosen_device(device_type: str, bound: torch.device | None) -> torch.device 
         return None
     try:
         return torch.device(device_type, _interface(device_type).current_device())
-    except Exception:  # A vendor's module. Such a device is not probed.
+    except Exception:  # A vendor's module may raise anything. Such a device is not probed.
         return None
 
 
 def properties(device: torch.device | None) -> Any:
-    """Return what the vendor says of a device that has been started, or None."""
+    """Return the properties of an accelerator that is already initialized, or None."""
     if device is not None and device.type != "cpu":
         with contextlib.suppress(Exception):  # A vendor's module may not have the function.
             if _is_started(device.type):
@@ -107,19 +111,26 @@ def properties(device: torch.device | None) -> Any:
 
 
 def is_capturing(device_type: str) -> bool:
-    """Whether a graph is being captured. NCCL requires that to be so on all ranks or on none."""
+    """Whether the current stream is capturing a graph.
+
+    NCCL requires that to be so on all ranks or on none.
+    """
     ask = getattr(vars(torch).get(device_type), "is_current_stream_capturing", None)
     return ask is not None and bool(ask())
 
 
 def graph_class(device_type: str) -> Any:
-    """Return ``torch.cuda.CUDAGraph`` or its like, or None."""
+    """Return ``torch.cuda.CUDAGraph`` or this device type's equivalent, or None."""
     graph = getattr(vars(torch).get(device_type), f"{device_type.upper()}Graph", None)
     return graph if graph is not None and "capture_end" in vars(graph) else None
 
 
 def identity(device_type: str, bound: torch.device | None) -> str | None:
-    """Equal on two ranks of one host if they may both be on device 0 only for want of a choice."""
+    """Return a string that shows whether two ranks on one host may be sharing a device.
+
+    Ranks that have not chosen a device yet are all on device 0, and get equal strings. A rank that
+    was given its device gets a string of its own. Return None if no device is initialized.
+    """
     device = chosen_device(device_type, bound)
     if device is None:
         return None
@@ -132,14 +143,14 @@ def identity(device_type: str, bound: torch.device | None) -> str | None:
         return str(uuid)
     with contextlib.suppress(Exception):  # A vendor's module may not have the function.
         if count(device_type) == 1:
-            return own  # The launcher has chosen for it.
+            return own  # The launcher has made only this rank's device visible.
     return "/".join([str(device.index), *(os.environ.get(name, "") for name in VISIBILITY)])
 
 
 def built_accelerators() -> list[str]:
-    """The device types that this torch was built for, or that an extension has added.
+    """Return the device types that this torch was built for, or that an extension has added.
 
-    It looks for no device, so a broken driver changes nothing.
+    No device is looked for, so a broken driver does not change the result.
     """
     built = {
         torch._C._get_privateuse1_backend_name(): True,
@@ -152,17 +163,17 @@ def built_accelerators() -> list[str]:
 
 
 def stream_module(device_type: str) -> Any:
-    """Return what answers as ``torch.cuda`` does. None with no streams, as on a CPU or MPS."""
+    """Return an object with ``torch.cuda``'s stream functions, or None, as for a CPU or MPS."""
     has_streams = device_type != "cpu" and hasattr(vars(torch).get(device_type), "stream")
     return _interface(device_type) if has_streams else None
 
 
 @contextlib.contextmanager
 def on_stream(stream: Any, device: torch.device) -> Iterator[None]:
-    """Make ``device`` the current one on any thread, and also its ``stream``, unless that is None.
+    """Make ``device`` current on this thread, and also ``stream`` unless that is None.
 
-    A thread starts on device 0. Leaving ``torch.cuda.stream`` there would set that device's stream
-    again, which opens a context on a GPU that belongs to another rank.
+    A new thread starts on device 0. Leaving a plain ``torch.cuda.stream`` context there would
+    restore device 0's stream, which opens a context on a GPU that belongs to another rank.
     """
     interface: Any = None if device.type == "cpu" else _interface(device.type)
     with contextlib.ExitStack() as contexts:
@@ -182,19 +193,19 @@ def current_stream(device: torch.device) -> Any:
 
 
 def new_stream(device: torch.device) -> Any:
-    """Return None if the device has no streams."""
+    """Create a stream on ``device``, or return None if it has no streams."""
     module = stream_module(device.type)
     return module and module.Stream(device=device)  # Native Neuron's takes only keywords.
 
 
 @functools.lru_cache(maxsize=256)
 def side_stream(device: torch.device, key: Hashable) -> Any:
-    """Return the stream that serves this key."""
+    """Return a stream on ``device`` that is the same for every use of ``key``."""
     return new_stream(device)
 
 
 def wait_for_stream(device: torch.device) -> None:
-    """Block until the current stream has caught up. torch's sync debug mode allows this way."""
+    """Block until the current stream has caught up, by an event, which sync debug mode allows."""
     if (stream := current_stream(device)) is not None:
         stream.record_event().synchronize()
 
@@ -222,7 +233,10 @@ def set_result(future: "Future[Any]", value: Any, device: torch.device | None) -
 
 @functools.cache
 def _has_stream_pool(device: torch.device) -> bool:
-    """A future with a device takes a stream from the pool for each callback. A TPU has none."""
+    """Whether the device has a pool of streams, which a TPU does not.
+
+    A future that is given a device takes a stream from that pool for each callback.
+    """
     if _interface(device.type) is not _GENERIC:
         return True
     future: Future[None] = Future(devices=[device])

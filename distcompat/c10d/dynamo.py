@@ -1,4 +1,4 @@
-"""Keeping ``torch.compile`` out of distcompat's own code."""
+"""Keeps ``torch.compile`` out of distcompat's own code."""
 
 import functools
 from collections.abc import Callable
@@ -11,9 +11,10 @@ T = TypeVar("T")
 
 
 def never_trace(*functions: Callable[..., Any]) -> None:
-    """After a graph break, dynamo compiles every frame that runs: these, and all that they call.
+    """Make dynamo skip the frames of these functions and, where torch can, all that they call.
 
-    ``torch.compiler.disable`` would do, but importing dynamo takes as long as importing torch.
+    After a graph break, dynamo compiles every frame that runs. ``torch.compiler.disable`` would
+    prevent that, but it imports dynamo, which is slow.
     """
     frames: Any = torch._C._dynamo.eval_frame
     for function in functions:
@@ -25,7 +26,11 @@ def never_trace(*functions: Callable[..., Any]) -> None:
 
 
 def untraced(function: Callable[P, T]) -> Callable[P, T]:
-    """For what dynamo could reach from a frame that it is tracing, such as DDP's ``forward``."""
+    """Decorate a function so that it runs with dynamo off, and is never inlined.
+
+    Use this for code that dynamo could reach from a frame that it traces, such as DDP's
+    ``forward``.
+    """
     frames: Any = torch._C._dynamo.eval_frame
 
     @functools.wraps(function)

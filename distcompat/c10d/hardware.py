@@ -1,4 +1,4 @@
-"""The faults' conditions that depend on this rank's accelerator. Asking never starts one."""
+"""Evaluates the faults' conditions that depend on the accelerator, without initializing one."""
 
 import os
 
@@ -9,7 +9,7 @@ from distcompat.faults.fault import Condition
 
 
 def conditions(device: torch.device | None) -> list[Condition]:
-    """Return those that hold here. The members of a group take the union of theirs."""
+    """Return the conditions that hold on this rank. A group uses the union over its ranks."""
     found = [condition for condition, holds in by_name(device).items() if holds]
     if getattr(devices.properties(device), "major", 0) < 9:
         found.append(Condition.BELOW_SM90)
@@ -17,7 +17,7 @@ def conditions(device: torch.device | None) -> list[Condition]:
 
 
 def by_name(device: torch.device | None) -> dict[Condition, bool]:
-    """Judge the conditions that name a product. Empty if the device does not give its name."""
+    """Evaluate the conditions that name a product. Empty if the device does not give its name."""
     name = str(getattr(devices.properties(device), "name", ""))
     if not name:
         return {}
@@ -29,6 +29,7 @@ def by_name(device: torch.device | None) -> dict[Condition, bool]:
 
 
 def _may_use_ll128() -> bool:
+    """Whether NCCL's variables let it use the LL128 protocol (nccl-gh200-ll128)."""
     if os.environ.get("NCCL_LL128_C2C") == "0":
         return False
     protocols = os.environ.get("NCCL_PROTO", "").upper()

@@ -1,4 +1,4 @@
-"""``ccl`` and ``xccl``: Intel's two names for oneCCL, of which a stack usually has one."""
+"""Chooses between ``ccl`` and ``xccl``, Intel's two oneCCL backends. A stack usually has one."""
 
 import importlib
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _OTHER = {"ccl": "xccl", "xccl": "ccl"}
 
 
 def existing(backend: str, warn: Callable[[str], None]) -> str:
-    """``backend``, plain or compound, with either name replaced if only the other exists."""
+    """Return the backend string, with ``ccl`` or ``xccl`` replaced if only the other exists."""
     entries = backend_string.parse(backend)
     chosen = [
         Entry(device, _choice(name, device, warn) if name in _OTHER else name)
@@ -35,7 +35,11 @@ def _choice(name: str, device: str, warn: Callable[[str], None]) -> str:
 
 
 def _load_bindings(warn: Callable[[str], None]) -> None:
-    """Importing them registers ``ccl``. IPEX is never imported: a mismatched one exits."""
+    """Import oneCCL's bindings, which registers ``ccl``, or warn of why that is not possible.
+
+    They must match torch's release (ccl-bindings-mismatch). IPEX is never imported, because a
+    mismatched one ends the process (ipex-mismatch).
+    """
     found = packages.installed([Component.CCL_BINDINGS])
     if not found:
         return

@@ -1,4 +1,4 @@
-"""torch's global and thread-local modes that have no public switch fit for our use."""
+"""Switches those of torch's global and thread-local modes that have no suitable public switch."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -10,13 +10,16 @@ _NOTHING = contextlib.nullcontext()
 
 
 def without_autocast() -> Any:
-    """For every device type at once, which ``torch.autocast`` cannot do."""
+    """Turn autocast off for every device type at once, which ``torch.autocast`` cannot do."""
     return torch._C._DisableAutocast() if torch._C._is_any_autocast_enabled() else _NOTHING
 
 
 @contextlib.contextmanager
 def without_determinism() -> Iterator[None]:
-    """``torch.use_deterministic_algorithms`` would import inductor, which takes seconds."""
+    """Turn deterministic algorithms off.
+
+    The public ``torch.use_deterministic_algorithms`` imports inductor, which is slow.
+    """
     if not torch.are_deterministic_algorithms_enabled():
         yield
         return
@@ -30,7 +33,10 @@ def without_determinism() -> Iterator[None]:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Outside the job's modes. Selective checkpointing, say, counts the ops that it is shown."""
+    """Run with the job's dispatch, function, inference, grad and autocast modes all off.
+
+    Those modes must not see our ops. Selective checkpointing, for example, counts the ops it sees.
+    """
     with (
         torch._C._DisableTorchDispatch(),
         torch._C.DisableTorchFunction(),
@@ -42,7 +48,10 @@ def unobserved() -> Iterator[None]:
 
 
 def grad_mode() -> Callable[[], Any]:
-    """Makes a context in which a tensor may be written to if it may be now."""
+    """Return a context manager's factory that restores the current inference or no-grad mode.
+
+    A tensor that may be written to now may also be written to later, inside that context.
+    """
     if torch.is_inference_mode_enabled():
         return torch.inference_mode
     return contextlib.nullcontext if torch.is_grad_enabled() else torch.no_grad

@@ -1,4 +1,4 @@
-"""What differs between torch's process groups for NCCL."""
+"""Tells apart the behaviours of torch's process groups for NCCL."""
 
 import torch
 
@@ -7,7 +7,7 @@ from distcompat.environment.versions import release
 
 
 def orders_sends(group: Group, device_type: str) -> bool:
-    """Whether NCCL runs a single send or recv in its turn, on the collectives' communicator."""
+    """Whether a lone send or recv runs on the collectives' communicator, in order with them."""
     if device_type not in (device.type for device in group._device_types):
         return False
     backend = group._get_backend(torch.device(device_type))

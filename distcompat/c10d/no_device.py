@@ -1,4 +1,4 @@
-"""Why a torch that is built for an accelerator finds none."""
+"""Explains why a torch that is built for an accelerator finds none."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""The few facts about a call that the watch records, read at the least cost and with no effect."""
+"""Reads the few facts about a call that the watch records, cheaply and with no side effect."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,18 +10,18 @@ from distcompat.plan.cells import POINT_TO_POINT, REDUCTIONS, Collective
 
 
 class Outline(NamedTuple):
-    """Readers return a plain tuple of these, which is quicker to make."""
+    """The facts about one call. Readers return them as a plain tuple, which is quicker to make."""
 
     what: str
-    """A collective's name, or words for a call of another sort."""
+    """A collective's name, or a description of another kind of call."""
     tensor_type: type | None = None
     dtype: torch.dtype | None = None
     size: int = 0
-    """In bytes. Of a gather's or a reduce-scatter's whole, but of a rooted one's own part."""
+    """Bytes in the whole of an all-gather or reduce-scatter, or in this rank's part otherwise."""
     device: torch.device | bool | None = None
-    """True for the CPU."""
+    """The tensors' device, or True for the CPU."""
     op: int | str | None = None
-    """Its code, or its name."""
+    """The reduce op's code or name."""
     peer: int | None = None
     """The root or the peer, as a rank of the group."""
     tag: int = 0
@@ -32,7 +32,7 @@ MONITORED_BARRIER = "monitored_barrier"
 BATCH = "the start or end of a batch"
 
 Reader = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, ...]]
-"""From a call's arguments to its group's id or name, followed by an `Outline`'s fields."""
+"""Takes a call's arguments, and returns its group's id or name, then an `Outline`'s fields."""
 
 _SIZED_BY_INPUT = {
     Collective.REDUCE_SCATTER,
@@ -42,7 +42,11 @@ _SIZED_BY_INPUT = {
     Collective.GATHER_TENSOR,
 }
 _UNSIZED = (Collective.ALL_TO_ALL, Collective.ALL_TO_ALL_SINGLE)
-"""With experts, each such call has a new size. It is not compared, and would be a new kind."""
+"""Collectives whose size is not read.
+
+With a mixture of experts each call has a new size, which the watch would cache as a new kind of
+call but never compare.
+"""
 _SUM = hash(torch.distributed.ReduceOp.SUM)
 
 
@@ -69,7 +73,7 @@ def method_reader(collective: Collective, method: str) -> Reader:
                 tensor, size = _first_and_bytes(tensor)
             else:
                 size = tensor.nbytes
-        except Exception:  # Such as a sparse tensor. The other members' calls may be plain.
+        except Exception:  # A sparse tensor has no nbytes. The other ranks' calls may be plain.
             tensor, *_ = arguments.tensors_in([*args, *kwargs.values()])
             return id(args[0]), what, type(tensor), None, 0, tensor.device
         op = None

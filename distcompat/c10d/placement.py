@@ -1,4 +1,4 @@
-"""Choosing this rank's device and its backend, for ``init()`` and the doctor."""
+"""Chooses this rank's device and its backend, for ``init()`` and the doctor."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ _DEFAULT_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl", "xla": "xla"}
 
 
 def best_device(backend: str | None = None) -> str:
-    """The type of device that a backend is for, or the best that this machine has."""
+    """Return the device type that ``backend`` is for, or the best that this machine has."""
     entries = backend_string.parse(backend or "")
     if named := [entry.device for entry in entries if entry.device]:
         return next((device for device in named if device != "cpu"), "cpu")
@@ -39,6 +39,7 @@ def backend_for(device_type: str) -> str:
 
 
 def set_device(device: torch.device) -> torch.device:
+    """Make a device current and return it. One with no index is chosen by LOCAL_RANK."""
     if not devices.is_available(device.type):
         why = no_device.reason(device.type)
         raise SettingsError(f"This process sees no {device.type} device. {why}".strip())
@@ -48,7 +49,7 @@ def set_device(device: torch.device) -> torch.device:
             f"This process sees {count} {device.type} devices, and the launcher gives no local "
             "rank. Set LOCAL_RANK, or pass device=."
         )
-    # With one in sight, the launcher has bound it to this rank.
+    # If only one device is visible, the launcher has bound it to this rank.
     index = device.index if device.index is not None else int(local_rank) if count > 1 else 0
     if index >= count:
         raise SettingsError(

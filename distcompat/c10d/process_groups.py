@@ -1,4 +1,7 @@
-"""The one place that knows how ``distributed_c10d`` creates groups and keeps track of them."""
+"""Reads ``distributed_c10d``'s records of process groups, and creates the probe's own groups.
+
+The hooks on torch's creation of groups are in `intercept.creation`.
+"""
 
 import contextlib
 import os
@@ -27,19 +30,19 @@ made_by_hand: "weakref.WeakSet[Group]" = weakref.WeakSet()
 """The groups seen to come from ``_new_process_group_helper``, and not from ``new_group``."""
 
 changed_members: "weakref.WeakKeyDictionary[Group, list[int] | None]" = weakref.WeakKeyDictionary()
-"""The global ranks of the groups that have changed, since torch's record keeps the old ones.
+"""The global ranks of each group whose ranks have changed, since torch keeps the old ones.
 
-None for a group whose members may have none, or may not all have distcompat.
+None for a group whose ranks may have no global rank, or may not all have distcompat.
 """
 
 
 @dataclass(frozen=True)
 class GroupInfo:
-    """A group's facts, read once. It does not keep the group alive."""
+    """The facts about a process group, read once. It does not keep the group alive."""
 
     rank: int
     members: list[int]
-    """The global ranks, by group rank."""
+    """The group's global ranks, indexed by group rank."""
     backends: dict[str, str]
     """The backend's name for each device type."""
     bound_device: torch.device | None
@@ -64,7 +67,7 @@ class GroupInfo:
 
 
 def read_info(group: Group, timeout: timedelta | None = None) -> GroupInfo:
-    """``timeout``: the one that the group was created with, if that was seen."""
+    """Read a group's facts. ``timeout`` is the one that it was created with, if that is known."""
     world, names, ranks = default_group(), backends(group), members(group)
     bound = getattr(group, "bound_device_id", None) or getattr(world, "bound_device_id", None)
     # Under MPI no group has a store, and touching one crashes some releases.
@@ -86,12 +89,12 @@ def read_info(group: Group, timeout: timedelta | None = None) -> GroupInfo:
 
 
 def default_group() -> Group:
-    """None before init."""
+    """Return the default process group, or None before ``init_process_group``."""
     return _c10d._world.default_pg
 
 
 def has_a_world_for_each_thread() -> bool:
-    """As under torch's harness for tests, in which the ranks are threads."""
+    """Whether the ranks are threads of this process, as in torch's multi-threaded test harness."""
     return not isinstance(_c10d._world, _c10d._World)
 
 
@@ -100,17 +103,17 @@ def is_registered(group: Group) -> bool:
 
 
 def live_groups() -> list[Group]:
-    """This rank's groups in order of creation, which is the same order on every rank."""
+    """Return this rank's groups in order of creation, which is the same order on every rank."""
     return list(_c10d._world.pg_map)
 
 
 def has_had_subgroups() -> bool:
-    """Also if this rank was no member of them."""
+    """Whether any subgroup has been created, even one that does not include this rank."""
     return bool(_c10d._world.group_count > 1 or len(_c10d._world.pg_map) > 1)
 
 
 def backends(group: Group) -> dict[str, str]:
-    """The backend's name for each device type."""
+    """Return the name of the group's backend for each device type."""
     if is_registered(group):
         found = dict(backend_string.parse(_c10d._world.pg_backend_config[group]))
     elif group._device_types:
@@ -128,7 +131,7 @@ def device_types(group: Group) -> list[str]:
 
 
 def members(group: Group) -> list[int]:
-    """The global ranks, by group rank."""
+    """Return the group's global ranks, indexed by group rank."""
     if changed := changed_members.get(group):
         return changed
     ranks = _c10d._world.pg_group_ranks[group]
@@ -136,7 +139,7 @@ def members(group: Group) -> list[int]:
 
 
 def name_of(group: Group) -> str:
-    """As torch's own logs give it, with what DeviceMesh or the user has called it."""
+    """Return the group's name as in torch's logs, with its ``group_desc`` if it has one."""
     name = _c10d._world.pg_names.get(group, "with no name")
     description = getattr(group, "group_desc", "") if is_registered(group) else ""
     return f"{name} {description!r}" if description not in ("", "undefined") else str(name)
@@ -147,7 +150,7 @@ def store(group: Group) -> Any:
 
 
 def default_store(timeout: timedelta) -> tuple[Any, int, int]:
-    """The store, rank and size that ``init_process_group`` gets from the environment."""
+    """Return the store, rank and size that ``init_process_group`` would get from ``env://``."""
     shared, rank, size = next(_c10d.rendezvous("env://", timeout=timeout))
     shared.set_timeout(timeout)
     return _c10d.PrefixStore("default_pg", shared), rank, size
@@ -176,7 +179,7 @@ def size_of(group: Group) -> int | None:
 
 
 def is_as_registered(group: Group) -> bool:
-    """Whether its size is that of the ranks that torch has on record for it, and will stay so."""
+    """Whether the group's size matches the ranks that torch has on record, and will stay so."""
     if not is_registered(group) or any(
         traits_of(name).is_reconfigurable for name in backends(group).values()
     ):
@@ -191,9 +194,9 @@ def is_as_registered(group: Group) -> bool:
 
 
 def is_open(group: Group) -> bool:
-    """Whether ranks come and go, and those that it has now have not all checked in.
+    """Whether ranks may join or leave the group, and its present ranks have not all checked in.
 
-    With ``enable_reconfigure=True``, a rank makes its group alone and meets the others later.
+    With ``enable_reconfigure=True``, a rank creates its group alone and meets the others later.
     """
     if group in changed_members:
         return changed_members[group] is None
@@ -207,8 +210,10 @@ def is_open(group: Group) -> bool:
 
 
 def is_made_by_torch(group: Group) -> bool:
-    """So all its members are of this world. ``new_group`` and ``split_group`` name a group by a
-    count or by a hash of its ranks, where one made by hand has a name of its maker's choice.
+    """Whether torch's own functions made the group, so that all its ranks are in this world.
+
+    ``new_group`` and ``split_group`` name a group by a count or by a hash of its ranks, whereas a
+    group made by hand has a name of its maker's choice.
     """
     name = str(_c10d._world.pg_names.get(group))
     is_torchs = is_named_by_torch(name) and group not in made_by_hand
@@ -219,7 +224,7 @@ def is_made_by_torch(group: Group) -> bool:
 
 
 def read_loose_info(group: Group, rank: int, size: int) -> GroupInfo:
-    """For a group whose members may be of several worlds, so that they have no global ranks."""
+    """Read the facts of a group whose ranks may be in several worlds, and have no global rank."""
     is_plain = is_as_registered(group)
     return GroupInfo(
         rank=rank,
@@ -234,7 +239,7 @@ def read_loose_info(group: Group, rank: int, size: int) -> GroupInfo:
 
 
 def moves_no_data(group: Group) -> bool:
-    """Also if only the default group is fake: then the other ranks do not exist."""
+    """Whether the group's backend is fake, or the default group's is, so no other rank exists."""
     fake = getattr(torch._C._distributed_c10d, "FakeProcessGroup", ())
     for one in filter(is_registered, (group, default_group())):
         parts = [one, *(one._get_backend(device) for device in one._device_types)]
@@ -246,6 +251,7 @@ def moves_no_data(group: Group) -> bool:
 
 
 def timeout_of(group: Group) -> float:
+    """Return the group's timeout in seconds, or 30 minutes if its backend does not show one."""
     for device in group._device_types:
         with contextlib.suppress(AttributeError, RuntimeError):
             return float(group._get_backend(device).options._timeout.total_seconds())
@@ -254,13 +260,15 @@ def timeout_of(group: Group) -> float:
 
 
 def compares_calls() -> bool:
-    """``TORCH_DISTRIBUTED_DEBUG=DETAIL``: torch checks that all ranks make the same call."""
+    """Whether ``TORCH_DISTRIBUTED_DEBUG=DETAIL`` has torch check that all ranks' calls match."""
     return torch._C._distributed_c10d.get_debug_level().name == "DETAIL"
 
 
 def is_connection_closed(group: Group, info: GroupInfo, peer: int) -> bool:
-    """Only gloo can tell. A recv on a closed connection raises at once, and one on an open
-    connection is simply never matched. Under lazy init it would block to connect.
+    """Whether the connection to ``peer`` is known to be closed. Only gloo can tell.
+
+    A recv on a closed connection raises at once, and one on an open connection is simply never
+    matched. Under lazy init the recv would block to connect, so it is not tried.
     """
     if not traits_of(info.backends.get("cpu", "")).sees_closed_connections or connects_lazily(info):
         return False
@@ -275,12 +283,13 @@ def is_connection_closed(group: Group, info: GroupInfo, peer: int) -> bool:
 
 
 def connects_lazily(info: GroupInfo) -> bool:
-    """Whether this is gloo, told to let ranks through init without waiting for the others."""
+    """Whether this is gloo with lazy init, which lets a rank finish init without the others."""
     is_on = os.environ.get("TORCH_GLOO_LAZY_INIT", "").lower() not in ("", "0", "false", "n")
     return is_on and bool(info.private_devices)
 
 
 def calls_made(group: Group) -> int | None:
+    """Return the backend's own count of the group's calls, or None if it keeps none."""
     with contextlib.suppress(Exception):  # Few backends count them.
         return int(group._get_sequence_number_for_group())
     return None
@@ -289,9 +298,10 @@ def calls_made(group: Group) -> int | None:
 def create_private_group(
     like: Group, info: GroupInfo, ranks: Sequence[int], name: str, timeout: float
 ) -> Group:
-    """A group on some of ``like``'s ``ranks``, with only the backends that are probed privately.
+    """Create a group on some of a group's ``ranks``, with the backends that are probed privately.
 
-    Only they call this. ``new_group`` would need all ranks, and shift the names of later groups.
+    Only those ranks call this. ``new_group`` would need every rank, and would shift the names of
+    later groups.
     """
     global_ranks = [info.members[rank] for rank in ranks]
     entries = [backend_string.Entry(kind, info.backends[kind]) for kind in info.private_devices]
@@ -310,17 +320,22 @@ def create_private_group(
 
 
 def free_backends_last(group: Group) -> None:
-    """gloo's destructor joins workers that may need the GIL to free a fallback's tensors.
+    """Keep the group's backends alive until the group itself has been destroyed.
 
-    That deadlocks in a group's destructor, which holds the GIL in some releases. A backend's own
-    never does.
+    gloo's destructor joins workers that may need the GIL to free a fallback's tensors. That
+    deadlocks inside a group's destructor, which holds the GIL in some releases. A backend's own
+    destructor never holds it.
     """
     weakref.finalize(group, [group._get_backend(device) for device in group._device_types].clear)
 
 
 @contextlib.contextmanager
 def _no_splitting() -> Iterator[None]:
-    """With a bound device, torch splits the default communicator, which takes every rank."""
+    """Hide the default group's bound device, so that torch makes a new communicator.
+
+    With a bound device torch splits the default communicator, and every rank must take part in
+    that.
+    """
     default = default_group()
     device = getattr(default, "bound_device_id", None)
     if device is not None:
@@ -333,6 +348,7 @@ def _no_splitting() -> Iterator[None]:
 
 
 def destroy_private_group(group: Group, is_stuck: bool) -> None:
+    """Destroy a private group and remove torch's records of it. Abort it first if it is stuck."""
     name = _c10d._world.pg_names[group]
     if is_stuck:
         with contextlib.suppress(Exception):
@@ -344,12 +360,12 @@ def destroy_private_group(group: Group, is_stuck: bool) -> None:
 
 
 def group_by_tag(tag: str, ranks: list[int], size: int) -> Group:
-    """How a functional collective names its group up to torch 2.2."""
+    """Return the group of a functional collective, as those name it up to torch 2.2."""
     return _c10d._find_or_create_pg_by_ranks_and_tag(tag, ranks, size)
 
 
 def is_named_by_torch(name: str) -> bool:
-    """``new_group`` and ``split_group`` name a group by a count, or by a hash of its ranks."""
+    """Whether this is a count or a hash, as ``new_group`` and ``split_group`` use for names."""
     return re.fullmatch(r"[0-9]+|[0-9a-f]{32,}", name) is not None
 
 
@@ -361,7 +377,7 @@ def find(group: int | str) -> Group:
 
 
 def call_counter(group: Group, device_type: str) -> Callable[[], int] | None:
-    """Return the backend's own count of calls, which keeps the backend alive."""
+    """Return a function that reads the backend's count of calls. It keeps the backend alive."""
     with contextlib.suppress(AttributeError, RuntimeError):
         backend = group._get_backend(torch.device(device_type))
         counter: Callable[[], int] = backend._get_sequence_number_for_group

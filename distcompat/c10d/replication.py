@@ -1,4 +1,4 @@
-"""Which parameters torch means to be equal on several ranks: DDP's, and replicated DTensors."""
+"""Finds the parameters that should be equal on several ranks: DDP's, and replicated DTensors."""
 
 import gc
 import sys
@@ -21,15 +21,18 @@ _FSDP2_GROUP = "_fsdp_param_group.py"
 
 
 class Replica(NamedTuple):
+    """A parameter that should be equal on several ranks, with its local tensor."""
+
     parameter: Tensor
     local: Tensor
     ranks: tuple[int, ...]
-    """Those that should have the same values."""
+    """The global ranks that should have the same values."""
     groups: tuple[Group, ...]
     name: str = ""
     forwards: int | None = None
-    """Under DDP, how many have gone through the wrapper with gradients."""
+    """Under DDP, the number of forward passes whose gradients were averaged."""
     has_changed: bool = False
+    """Whether the parameter was moved, cast or replaced after DDP wrapped the model."""
 
 
 @dataclass(eq=False)
@@ -38,18 +41,19 @@ class Wrapped:
 
     model: "weakref.ref[Any]"
     layouts: dict[int, tuple[torch.dtype, torch.device]]
-    """By the id of each parameter, as it was when the model was wrapped."""
+    """The dtype and device of each parameter when the model was wrapped, by the parameter's id."""
     forwards: int = 0
-    """Those whose gradients are averaged."""
+    """The number of forward passes whose gradients are averaged."""
     recent: int = 0
-    """The forward passes with gradients since its last step, and how many of them are averaged."""
+    """The number of forward passes with gradients since the last optimizer step."""
     recently_synced: int = 0
+    """How many of those have their gradients averaged."""
     is_stepped: bool = False
     has_stepped_locally: bool = False
 
     @property
     def is_local(self) -> bool:
-        """Whether it trains under ``no_sync`` on purpose, as in local SGD."""
+        """Whether the model trains under ``no_sync`` on purpose, as in local SGD."""
         return self.has_stepped_locally or (self.recent > 0 and not self.recently_synced)
 
     def note_step(self) -> None:
@@ -57,7 +61,7 @@ class Wrapped:
 
 
 class Models:
-    """This process's DDP wrappers."""
+    """Keeps track of this process's DDP wrappers."""
 
     def __init__(self) -> None:
         self._by_reducer: weakref.WeakKeyDictionary[Any, Wrapped] = weakref.WeakKeyDictionary()
@@ -87,7 +91,7 @@ class Models:
                 yield model, wrapped
 
     def holding(self, parameters: Iterable[Tensor]) -> list[Wrapped]:
-        """Return the wrappers whose models have any of these."""
+        """Return the wrappers whose models have any of these parameters."""
         ids = set(map(id, parameters))
         return [w for model, w in self._live() if not ids.isdisjoint(map(id, model.parameters()))]
 
@@ -115,6 +119,7 @@ class Models:
         ]
 
     def _under_ddp(self, trained: dict[int, Tensor]) -> Iterator[tuple[int, Replica | None]]:
+        """Yield the id and `Replica` of each trained DDP parameter, or None if DDP ignores it."""
         for model, wrapped in self._live():
             group = model.process_group
             is_ours = process_groups.is_registered(group) and process_groups.is_made_by_torch(group)
@@ -131,6 +136,7 @@ class Models:
 
 
 def _keeps_replicas_equal(model: Any) -> bool:
+    """Whether a DDP model's hooks and settings are known to keep its parameters equal."""
     hooks = [hook for hook, _ in getattr(model, "_comm_hooks", ())]
     modules = [str(getattr(hook, "__module__", "")).rpartition(".")[2] for hook in hooks]
     is_wrapping = any("wrapper" in getattr(hook, "__name__", "") for hook in hooks)
@@ -144,6 +150,7 @@ def _local(parameter: Tensor) -> Tensor:
 
 
 def _is_plain(tensor: Tensor) -> bool:
+    """Whether this is an allocated, dense float tensor that can be summed on its device now."""
     return (
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.dtype in _FLOATS
@@ -156,6 +163,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _replicated_over(dtensor: Any) -> tuple[tuple[int, ...], tuple[Group, ...]]:
+    """Return the ranks that hold the same shard of a DTensor as this one, and their groups."""
     mesh, placements = dtensor.device_mesh, dtensor.placements
     coordinate = mesh.get_coordinate()
     if coordinate is None or not hasattr(mesh, "get_group"):
@@ -169,7 +177,7 @@ def _replicated_over(dtensor: Any) -> tuple[tuple[int, ...], tuple[Group, ...]]:
 
 
 def is_in_two_steps() -> bool:
-    """Whether the caller runs inside the ``step`` of one optimizer inside that of another."""
+    """Whether the caller is inside an optimizer's ``step`` that another optimizer has called."""
     frame: FrameType | None = sys._getframe()
     optimizers = set()
     while frame is not None:
@@ -194,7 +202,10 @@ def gathered_module(frame: Any) -> str | None:
 
 
 def name_of(parameter: Tensor, models: Models) -> str:
-    """Return its name in its model. Nothing leads from a DTensor to that, so all are searched."""
+    """Return a parameter's name in its model, or "".
+
+    A DTensor has no reference to its module, so all live modules are searched.
+    """
     if name := models.names().get(id(parameter)):
         return name
     fsdp = [module for name, module in list(sys.modules.items()) if name.endswith("._fsdp_param")]
@@ -214,7 +225,7 @@ def name_of(parameter: Tensor, models: Models) -> str:
 
 
 def _named_parameters(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """As ``named_parameters``, but safe while another thread swaps the parameters."""
+    """Yield what ``named_parameters`` would, safely while another thread swaps the parameters."""
     yield from ((prefix + name, one) for name, one in list(module._parameters.items()))
     for name, child in list(module._modules.items()):
         if child is not None and prefix.count(".") < 32:

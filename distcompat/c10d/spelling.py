@@ -1,4 +1,4 @@
-"""From a `Call` to the ``ProcessGroup`` method that makes it."""
+"""Turns a `Call` into the name and arguments of the ``ProcessGroup`` method that makes it."""
 
 import functools
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from distcompat.plan.cells import POINT_TO_POINT, Collective, Grid, Op
 _bindings: Any = torch._C._distributed_c10d
 
 Work = torch._C._distributed_c10d.Work
-"""``torch.distributed`` exports it only from torch 2.2."""
+"""torch's ``Work`` class, which ``torch.distributed`` exports only from torch 2.2."""
 
 _SPELLINGS: dict[Collective, tuple[str, ...]] = {
     Collective.ALL_REDUCE: ("allreduce",),
@@ -49,7 +49,7 @@ METHODS: dict[Collective, tuple[str, ...]] = {
     for collective, names in _SPELLINGS.items()
     if (present := tuple(name for name in names if hasattr(dist.ProcessGroup, name)))
 }
-"""This torch's methods for each collective. ``torch.distributed`` itself calls the first."""
+"""The methods that this torch has for each collective. ``torch.distributed`` calls the first."""
 
 HAS_ASYNC_OP = hasattr(_bindings.AllreduceOptions, "asyncOp")
 """From torch 2.8 the options say whether a call is async."""
@@ -80,13 +80,13 @@ _TORCH_OPS: dict[Op, Any] = {
 
 
 def is_async(options: Any) -> bool:
-    """Whether the caller may go on without waiting. Before torch 2.8, any call's caller may."""
+    """Whether the options ask for an async call. Before torch 2.8 they cannot say, so assume so."""
     return not HAS_ASYNC_OP or getattr(options, "asyncOp", True)
 
 
 def read_op(op: Any) -> tuple[Op, float | torch.Tensor]:
-    """A ``ReduceOp``, or one of its enum's members, as its name and PREMUL_SUM's factor."""
-    name = _OPS[hash(op)]  # Either hashes as its code, and that is the cheapest way to read it.
+    """Return the `Op` of a ``ReduceOp`` or ``RedOpType``, and its PREMUL_SUM factor or 1.0."""
+    name = _OPS[hash(op)]  # Both types hash as the op's code, which is the cheapest way to read it.
     if name is Op.PREMUL_SUM and hasattr(type(op), "op"):
         return name, op.__getstate__()[1]
     return name, 1.0
@@ -102,7 +102,10 @@ def with_config(call: Call, config: Any) -> Any:
 
 
 def spell(call: Call, like: Any = None) -> tuple[str, tuple[Any, ...]]:
-    """Return the method's name and its arguments. ``like``: the options to take the mode from."""
+    """Return the name and the arguments of the ``ProcessGroup`` method that makes ``call``.
+
+    The new options take their timeout, ``asyncOp`` and config from the options in ``like``.
+    """
     collective = call.collective
     if collective not in POINT_TO_POINT:
         return METHODS[collective][0], _TENSORS[collective](call) + _options(call, like)
@@ -112,6 +115,7 @@ def spell(call: Call, like: Any = None) -> tuple[str, tuple[Any, ...]]:
 
 
 def _by_rank(call: Call) -> list[list[torch.Tensor]]:
+    """Split a coalesced all-gather's flat list of outputs into one list for each rank."""
     count = len(call.inputs)
     return [call.outputs[start : start + count] for start in range(0, len(call.outputs), count)]
 
@@ -149,15 +153,16 @@ _FORMS: dict[tuple[Collective, ...], Callable[[Call], tuple[Any, ...]]] = {
     ): lambda c: (c.outputs, c.inputs),
 }
 _TENSORS = {collective: form for alike, form in _FORMS.items() for collective in alike}
-"""A method's arguments before its options."""
+"""For each collective, builds the method's arguments that come before its options."""
 
 
 @functools.cache
 def _kind(collective: Collective, like: type) -> tuple[Any, tuple[str, ...]]:
-    """The class of a collective's options, and the fields that it takes from a ``like``."""
+    """Return the class of a collective's options, and the fields to copy from a ``like``."""
     kind = getattr(_bindings, _OPTIONS.get(collective, "AllgatherOptions"))
     if collective not in _OPTIONS and not hasattr(kind, "asyncOp"):
-        return None, ()  # torch 2.1 passes none to the gathers, so a subclass need take none.
+        # torch 2.1 passes no options to the all-gathers, so a subclass need not take any.
+        return None, ()
     if like is NoneType:
         return kind, ()
     # A backend may refuse the config of another collective, such as an algorithm that it lacks.
@@ -166,6 +171,7 @@ def _kind(collective: Collective, like: type) -> tuple[Any, tuple[str, ...]]:
 
 
 def _options(call: Call, like: Any) -> tuple[Any, ...]:
+    """Build the call's options, as a tuple that is empty if the method takes none."""
     kind, inherited = _kind(call.collective, type(like))  # type: ignore[arg-type]
     if kind is None:
         return ()

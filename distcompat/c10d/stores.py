@@ -1,4 +1,4 @@
-"""Reaching the job's store from a thread of our own, without getting in the job's way."""
+"""Connects to the job's store from a thread of our own, without getting in the job's way."""
 
 import os
 import socket
@@ -16,19 +16,22 @@ _bindings: Any = torch._C._distributed_c10d
 _TO_CONNECT = 10.0
 _NEVER = timedelta(days=365)
 _SPARE_DESCRIPTORS = 512
-_MOST_KEYS = 1024  # In one call. TCPStore's time for a call grows with the square of their number.
+# The most keys in one call. TCPStore's time for a call grows with the square of their number.
+_MOST_KEYS = 1024
 _BEYOND_PYMALLOC = 512 if (release(torch.__version__) or (3,)) < (2, 6) else 0
 
 
 class StoreGoneError(Exception):
-    """The store cannot be used any more. The message completes "because"."""
+    """The store cannot be used any more. The message is a clause that can follow "because"."""
 
 
 @dataclass
 class Connection:
+    """A connection to the store that one of our threads may use."""
+
     store: Any
     check: Callable[[], None]
-    """Raises `StoreGoneError` where a call would fail, which torch would log at length."""
+    """Raises `StoreGoneError` if a call would fail. torch would log such a failure at length."""
     sentinel: socket.socket | None = None
 
     def close(self) -> None:
@@ -39,11 +42,13 @@ class Connection:
 
 @dataclass(frozen=True)
 class Address:
+    """How to connect to the job's store, and what kind of store it is."""
+
     connect: Callable[[], Connection]
     is_on_rank_0: bool = False
-    """Whether it ends with that rank. Under torchrun the launcher hosts it."""
+    """Whether rank 0 hosts the store, so that both end together. Under torchrun it does not."""
     only_grows: bool = False
-    """Each write makes a file longer."""
+    """Whether each write makes a file longer, as in a ``FileStore``."""
 
 
 def is_the_launchers() -> bool:
@@ -52,21 +57,22 @@ def is_the_launchers() -> bool:
 
 
 def batches(keys: list[Any]) -> list[list[Any]]:
-    """Return the keys in parts that each suit one ``multi_get`` or ``multi_set``."""
+    """Split the keys into lists that are short enough for one ``multi_get`` or ``multi_set``."""
     return [keys[start : start + _MOST_KEYS] for start in range(0, len(keys), _MOST_KEYS)]
 
 
 def padded(value: bytes) -> bytes:
-    """Return a value that ``compare_set`` can safely give back while other threads run.
+    """Pad a value so that ``compare_set`` can safely return it while other threads run.
 
-    Old releases of torch make that ``bytes`` without the GIL. A short one would come from Python's
-    own allocator, which needs the GIL, and a long one comes from malloc. Readers strip the spaces.
+    Before 2.6, torch makes the returned ``bytes`` without the GIL. A short one would come from
+    Python's own allocator, which needs the GIL, whereas a long one comes from malloc. Readers strip
+    the spaces.
     """
     return value.ljust(_BEYOND_PYMALLOC)
 
 
 def address_of(store: Any, size: int) -> Address:
-    """Raise `StoreGoneError` for a store that a second thread cannot safely share."""
+    """Return the store's address, or raise `StoreGoneError` if our thread cannot safely use it."""
     inner = store
     while isinstance(inner, _bindings.PrefixStore):
         inner = inner.underlying_store
@@ -77,7 +83,7 @@ def address_of(store: Any, size: int) -> Address:
         raise StoreGoneError(f"this job has {kind}")
     host, port = inner.host, inner.port
     is_on_rank_0 = not is_the_launchers()
-    # Its host has the same limit, as a rule, and needs a descriptor for each rank's connections.
+    # The store's host usually has the same limit, and needs a descriptor for each connection.
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
     if 0 < limit < (4 if is_on_rank_0 else 2) * size + min(_SPARE_DESCRIPTORS, limit // 2):
         raise StoreGoneError(
@@ -93,7 +99,8 @@ def in_process() -> tuple[Any, Address]:
 
 
 def _to_file(store: Any) -> Connection:
-    path = store.path  # The store itself must go as the connection closes, to remove its file.
+    # Keep only the path. The store must be freed when the connection closes, to remove its file.
+    path = store.path
 
     def check() -> None:
         if not os.path.exists(path):  # A call would create it again.
@@ -106,7 +113,7 @@ def _to_server(host: str, port: int, may_end_first: bool) -> Connection:
     """Open a second connection, since the job's own is held for the whole of any ``wait``."""
     if not may_end_first:
         return Connection(_client(host, port), lambda: None)
-    # Nothing is sent on this one. It only shows that the server has closed.
+    # Nothing is sent on this socket. It only shows when the server has closed.
     sentinel = socket.create_connection((host, port), _TO_CONNECT)
     sentinel.setblocking(False)
 

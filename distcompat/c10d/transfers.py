@@ -1,7 +1,8 @@
-"""Copies between the host and a device that make the host wait as little as they can.
+"""Copies tensors between the host and a device, with as little waiting on the host as possible.
 
 ``tensor.cpu()`` and ``tensor.to(device)`` each wait for the stream, and raise under
-``torch.cuda.set_sync_debug_mode("error")``. These wait once, for an event, which that mode allows.
+``torch.cuda.set_sync_debug_mode("error")``. The functions here wait at most once, for an event,
+which that mode allows.
 """
 
 import itertools
@@ -22,7 +23,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def to_host(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    """Return the values of these tensors of ``device`` on the CPU, after the current stream."""
+    """Copy these tensors from ``device`` to the CPU, and wait once for the current stream."""
     if devices.stream_module(device.type) is None or not tensors:
         return [tensor.cpu() for tensor in tensors]
     padded = [tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors]
@@ -37,7 +38,7 @@ def to_host(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
 
 
 class HostCopy:
-    """A small tensor on its way to the host, for which nothing waits."""
+    """A copy of a small tensor to the host, which is started without waiting for it."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._device, self._event = tensor.device, None
@@ -51,7 +52,10 @@ class HostCopy:
         self._event = stream.record_event()
 
     def result(self, waits: bool = False) -> Tensor | None:
-        """Return None if it has yet to arrive, or if that may not be asked now."""
+        """Return the copy, or None if it has not arrived or a graph is being captured.
+
+        With ``waits``, wait for it to arrive.
+        """
         if self._event is None:
             return self._copy
         if devices.is_capturing(self._device.type):

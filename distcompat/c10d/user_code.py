@@ -1,4 +1,4 @@
-"""Who is making a call: which line of the user's code, and on what kind of thread."""
+"""Finds who is making a call: which line of the user's code, and on what kind of thread."""
 
 import sys
 import threading
@@ -16,7 +16,7 @@ _is_library: dict[object, bool] = {}
 
 
 def site() -> Site:
-    """Cheaper than `line`, and fit to be a key."""
+    """Return the file and line of the user's call. This is cheaper than `line`, and hashable."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module = frame.f_globals.get("__name__")
@@ -30,13 +30,13 @@ def site() -> Site:
 
 
 def is_in_a_callback() -> bool:
-    """Whether this thread was started by C++, and not for a backward pass. So it is a backend's."""
+    """Whether this is a backend's thread: one started by C++, and not for a backward pass."""
     is_foreign = threading.current_thread().name.startswith("Dummy-")
     return is_foreign and torch._C._current_graph_task_id() == -1
 
 
 def is_in_c10d(frame: Any) -> bool:
-    """Whether this is a frame of ``dist.all_reduce``, or of another function beside it."""
+    """Whether the frame belongs to ``distributed_c10d.py``, as ``dist.all_reduce``'s does."""
     return str(frame.f_code.co_filename).endswith("distributed_c10d.py")
 
 

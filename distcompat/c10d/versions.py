@@ -1,4 +1,4 @@
-"""The versions in this process: what is installed, corrected by what torch has really loaded."""
+"""Finds the versions in this process: those installed, corrected by what torch has loaded."""
 
 import contextlib
 from collections.abc import Iterable
@@ -14,7 +14,10 @@ from distcompat.faults.traits import traits_of
 
 
 def versions_for(backends: Iterable[str]) -> dict[str, str]:
-    """Only what these backends run on: nothing else should set two ranks apart."""
+    """Return the versions of torch and of these backends' libraries.
+
+    Other packages are left out, because a difference in them should not set two ranks apart.
+    """
     found = {str(Component.TORCH): str(torch.__version__)}
     for backend in backends:
         libraries = traits_of(backend).libraries
@@ -33,7 +36,7 @@ def all_versions(backends: Iterable[str]) -> dict[str, str]:
 def _nccl() -> dict[str, str]:
     name = str(Component.RCCL if torch.version.hip else Component.NCCL)
     bindings: Any = dist
-    # The first is the library that was loaded, which a site may have swapped.
+    # The first call gives the library that was loaded, which a site may have swapped.
     for ask in (
         lambda: bindings.ProcessGroupNCCL.get_runtime_nccl_version(),
         lambda: torch.cuda.nccl.version(),

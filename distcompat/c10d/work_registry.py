@@ -1,4 +1,4 @@
-"""torch's registry of the Works that ``wait_tensor`` finishes, each under a tensor's storage."""
+"""Uses torch's registry of the Works that ``wait_tensor`` waits for, keyed by storage."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,17 +12,20 @@ from distcompat.environment.versions import release
 _bindings: Any = torch._C._distributed_c10d
 
 takes_eager_calls = getattr(_bindings, "_allow_inflight_collective_as_graph_input", bool)
-"""Tells whether ``wait_tensor`` must also finish a call that was not a functional one."""
+"""Returns whether torch also registers the Works of collectives that are not functional ones."""
 
 size = getattr(_bindings, "_get_work_registry_size", int)
-"""Tells how many Works this thread has registered. 0 if this torch does not say."""
+"""Returns how many Works this thread has registered, or 0 if this torch does not say."""
 
 _SEES_OTHER_THREADS = (release(torch.__version__) or (3,)) >= (2, 13)
 
 
 @contextlib.contextmanager
 def without_eager_calls() -> Iterator[None]:
-    """Keep a fallback's own calls out. Nobody would take out one on a scratch tensor."""
+    """Keep torch from registering a fallback's own calls. Use this only if `takes_eager_calls`.
+
+    Nobody calls ``wait_tensor`` on a scratch tensor, so its Work would stay registered for ever.
+    """
     _bindings._set_allow_inflight_collective_as_graph_input(False)
     try:
         yield
@@ -31,7 +34,10 @@ def without_eager_calls() -> Iterator[None]:
 
 
 def register(tensor: Tensor, work: Any) -> None:
-    """Have ``wait_tensor`` finish the work. Before torch 2.6, only C++ can register one."""
+    """Make ``wait_tensor`` wait for ``work``.
+
+    Before torch 2.6 only C++ can register a Work, so there this waits at once.
+    """
     if hasattr(_bindings, "_register_work"):
         _bindings._register_work(tensor, work)
     else:
@@ -43,12 +49,16 @@ def wait_tensor(tensor: Tensor) -> None:
 
 
 def wait(storage: Any) -> bool:
-    """Wait for the Works under this storage. False if they may be another thread's, and unseen."""
+    """Wait for the Works under this storage.
+
+    Return False if none was found, and this torch cannot see those that other threads registered.
+    """
     before = size()
     wait_tensor(tensor_on(storage))
     return _SEES_OTHER_THREADS or size is int or bool(size() < before)
 
 
 def tensor_on(storage: Any) -> Tensor:
+    """Return an empty tensor on this storage, to pass to ``wait_tensor``."""
     getattr(storage, "_fix_weakref", bool)()  # It may come from a weak reference.
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, 0, (0,), (1,))
