@@ -137,7 +137,8 @@ def _reduce(call: Call, args: tuple[Any, ...]) -> None:
 
 
 def _broadcast(call: Call, args: tuple[Any, ...]) -> None:
-    (call.inputs if call.peer == call.rank else call.outputs).extend(_single(args[0]))
+    side = call.inputs if call.peer == call.rank else call.outputs
+    side.extend(_single(args[0]))
 
 
 def _scatter(call: Call, args: tuple[Any, ...]) -> None:
@@ -216,7 +217,8 @@ def _parts(given: Any) -> list[Tensor]:
     """Return a list of tensors, which is given bare or as the only item of another list."""
     if len(given) == 1 and type(given[0]) is list:  # isinstance is slow on Tensor's metaclass.
         return list(map(_plain, given[0]))
-    return _many(given[0] if len(given) == 1 and not isinstance(given[0], Tensor) else given)
+    is_nested = len(given) == 1 and not isinstance(given[0], Tensor)
+    return _many(given[0] if is_nested else given)
 
 
 def _many(given: Any) -> list[Tensor]:

@@ -119,6 +119,9 @@ def functional_reader(collective: Collective, parameters: list[str]) -> Reader:
         else:
             size = tensor.nbytes
         name = args[group]
+        reduce_op = op and args[op]
+        if op and type(reduce_op) is not str:
+            reduce_op = str(arguments.read_named_op(reduce_op)[0])
         return (
             name if type(name) is str else id(arguments.read_group(name)),
             what,
@@ -126,8 +129,7 @@ def functional_reader(collective: Collective, parameters: list[str]) -> Reader:
             tensor.dtype,
             size * (args[parts] if parts else is_sized),
             tensor.is_cpu or tensor.device,
-            op
-            and (args[op] if type(args[op]) is str else str(arguments.read_named_op(args[op])[0])),
+            reduce_op,
             root and args[root],
         )
 

@@ -49,8 +49,12 @@ def set_device(device: torch.device) -> torch.device:
             f"This process sees {count} {device.type} devices, and the launcher gives no local "
             "rank. Set LOCAL_RANK, or pass device=."
         )
-    # If only one device is visible, the launcher has bound it to this rank.
-    index = device.index if device.index is not None else int(local_rank) if count > 1 else 0
+    if device.index is not None:
+        index = device.index
+    elif count > 1:
+        index = int(local_rank)
+    else:
+        index = 0  # The launcher has made only this rank's device visible.
     if index >= count:
         raise SettingsError(
             f"This rank needs {device.type}:{index}, but sees only {count} devices. Start at most "

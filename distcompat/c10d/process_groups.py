@@ -186,10 +186,8 @@ def is_as_registered(group: Group) -> bool:
         return False
     if is_open(group):
         return False
-    ranks, size = (
-        changed_members.get(group) or _c10d._world.pg_group_ranks.get(group),
-        size_of(group),
-    )
+    ranks = changed_members.get(group) or _c10d._world.pg_group_ranks.get(group)
+    size = size_of(group)
     return size is not None and (ranks is None or len(ranks) == size)
 
 
@@ -296,16 +294,16 @@ def calls_made(group: Group) -> int | None:
 
 
 def create_private_group(
-    like: Group, info: GroupInfo, ranks: Sequence[int], name: str, timeout: float
+    parent: Group, info: GroupInfo, ranks: Sequence[int], name: str, timeout: float
 ) -> Group:
-    """Create a group on some of a group's ``ranks``, with the backends that are probed privately.
+    """Create a group on some ``ranks`` of ``parent``, with the backends probed privately.
 
     Only those ranks call this. ``new_group`` would need every rank, and would shift the names of
     later groups.
     """
     global_ranks = [info.members[rank] for rank in ranks]
     entries = [backend_string.Entry(kind, info.backends[kind]) for kind in info.private_devices]
-    backend = _c10d._world.pg_map[like][0]
+    backend = _c10d._world.pg_map[parent][0]
     if len(entries) < len(info.backends):
         backend = backend_string.join(entries)
     keywords = {"group_name": name, "timeout": timedelta(seconds=timeout)}

@@ -16,7 +16,7 @@ _bindings: Any = torch._C._distributed_c10d
 Work = torch._C._distributed_c10d.Work
 """torch's ``Work`` class, which ``torch.distributed`` exports only from torch 2.2."""
 
-_SPELLINGS: dict[Collective, tuple[str, ...]] = {
+_METHOD_NAMES: dict[Collective, tuple[str, ...]] = {
     Collective.ALL_REDUCE: ("allreduce",),
     Collective.REDUCE: ("reduce",),
     Collective.REDUCE_SCATTER: ("reduce_scatter",),
@@ -46,7 +46,7 @@ _SPELLINGS: dict[Collective, tuple[str, ...]] = {
 
 METHODS: dict[Collective, tuple[str, ...]] = {
     collective: present
-    for collective, names in _SPELLINGS.items()
+    for collective, names in _METHOD_NAMES.items()
     if (present := tuple(name for name in names if hasattr(dist.ProcessGroup, name)))
 }
 """The methods that this torch has for each collective. ``torch.distributed`` calls the first."""
@@ -101,14 +101,14 @@ def with_config(call: Call, config: Any) -> Any:
     return options
 
 
-def spell(call: Call, like: Any = None) -> tuple[str, tuple[Any, ...]]:
+def spell(call: Call, user_options: Any = None) -> tuple[str, tuple[Any, ...]]:
     """Return the name and the arguments of the ``ProcessGroup`` method that makes ``call``.
 
-    The new options take their timeout, ``asyncOp`` and config from the options in ``like``.
+    The new options take their timeout, ``asyncOp`` and config from ``user_options``.
     """
     collective = call.collective
     if collective not in POINT_TO_POINT:
-        return METHODS[collective][0], _TENSORS[collective](call) + _options(call, like)
+        return METHODS[collective][0], _TENSORS[collective](call) + _options(call, user_options)
     if call.peer is None:
         return "recv_anysource", (call.outputs, call.tag)
     return METHODS[collective][0], (call.tensors, call.peer, call.tag)
@@ -157,22 +157,24 @@ _TENSORS = {collective: form for alike, form in _FORMS.items() for collective in
 
 
 @functools.cache
-def _kind(collective: Collective, like: type) -> tuple[Any, tuple[str, ...]]:
-    """Return the class of a collective's options, and the fields to copy from a ``like``."""
+def _kind(collective: Collective, user_type: type) -> tuple[Any, tuple[str, ...]]:
+    """Return the class of a collective's options, and the fields to copy from ``user_type``."""
     kind = getattr(_bindings, _OPTIONS.get(collective, "AllgatherOptions"))
     if collective not in _OPTIONS and not hasattr(kind, "asyncOp"):
         # torch 2.1 passes no options to the all-gathers, so a subclass need not take any.
         return None, ()
-    if like is NoneType:
+    if user_type is NoneType:
         return kind, ()
     # A backend may refuse the config of another collective, such as an algorithm that it lacks.
-    names = ("timeout", "asyncOp", "config") if issubclass(like, kind) else ("timeout", "asyncOp")
+    names = (
+        ("timeout", "asyncOp", "config") if issubclass(user_type, kind) else ("timeout", "asyncOp")
+    )
     return kind, tuple(name for name in names if hasattr(kind, name))
 
 
-def _options(call: Call, like: Any) -> tuple[Any, ...]:
+def _options(call: Call, user_options: Any) -> tuple[Any, ...]:
     """Build the call's options, as a tuple that is empty if the method takes none."""
-    kind, inherited = _kind(call.collective, type(like))  # type: ignore[arg-type]
+    kind, inherited = _kind(call.collective, type(user_options))  # type: ignore[arg-type]
     if kind is None:
         return ()
     options = kind()
@@ -183,6 +185,6 @@ def _options(call: Call, like: Any) -> tuple[Any, ...]:
     if call.peer is not None:
         options.rootRank = call.peer
     for name in inherited:
-        if (value := getattr(like, name, None)) is not None:
+        if (value := getattr(user_options, name, None)) is not None:
             setattr(options, name, value)
     return (options,)

@@ -85,7 +85,8 @@ def address_of(store: Any, size: int) -> Address:
     is_on_rank_0 = not is_the_launchers()
     # The store's host usually has the same limit, and needs a descriptor for each connection.
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
-    if 0 < limit < (4 if is_on_rank_0 else 2) * size + min(_SPARE_DESCRIPTORS, limit // 2):
+    descriptors_a_rank = 4 if is_on_rank_0 else 2
+    if 0 < limit < descriptors_a_rank * size + min(_SPARE_DESCRIPTORS, limit // 2):
         raise StoreGoneError(
             f"ulimit -n, at {limit}, leaves its store no room for more connections"
         )
