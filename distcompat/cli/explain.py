@@ -16,6 +16,7 @@ from distcompat.explain.answers import Explanation, Stack
 from distcompat.explain.lines import CHUNK
 
 _HEAD = 1 << 15  # A job prints its versions as it starts.
+_GZIP = b"\x1f\x8b\x08".decode(errors="replace")
 _LIKE_A_PATH = re.compile(r"\S*\.(?:log|out|err|txt)|[.~]*/\S*")
 
 
@@ -29,6 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def explain(options: Namespace) -> int:
+    """Explain an id, a message or a log. Return 0 if anything in it is known, and 1 if not."""
     if bool(options.words) == (options.log is not None):
         raise InputError("Give a fault's id, an error message, or a log's file.")
     path = _file_among(options.words) if options.words else options.log
@@ -72,9 +74,11 @@ def _of_a_log(path: str, stack: Stack | None) -> Explanation:
     with text.opened(path) as file:
         chunks = text.chunks(file, CHUNK)
         first = next(chunks, "")
+        name = "Standard input" if path == "-" else text.name_of(path)
         if not first.strip() and len(first) < _HEAD:
-            name = "Standard input" if path == "-" else text.name_of(path)
             raise InputError(f"{name} is empty.")
+        if first.startswith(_GZIP):
+            raise InputError(f"{name} is compressed. Run `zcat FILE | distcompat explain -`.")
         return explaining.of_log(itertools.chain([first], chunks), stack or _stack_in(first))
 
 

@@ -1,4 +1,4 @@
-"""An explanation for a terminal."""
+"""Lay out an explanation as text for a terminal."""
 
 from collections.abc import Iterator
 
@@ -69,6 +69,7 @@ def _comparison(comparison: Comparison) -> Iterator[str]:
 
 
 def _headline(found: Explanation, lead: Answer) -> Iterator[str]:
+    """Say where the first failure is, and quote its line."""
     if lead.line is None:
         return
     where = f"line {lead.line}" if lead.rank is None else f"rank {lead.rank}, line {lead.line}"
@@ -93,6 +94,7 @@ def _headline(found: Explanation, lead: Answer) -> Iterator[str]:
 
 
 def _remarks(found: Explanation, lead: Answer) -> Iterator[str]:
+    """Say which other ranks bear on the first failure."""
     if signalled_by(lead.text) is not None:
         yield f"Another rank printed this line, about rank {lead.rank}."
     if set(lead.ranks) - {lead.rank}:
@@ -109,6 +111,7 @@ def _remarks(found: Explanation, lead: Answer) -> Iterator[str]:
 
 
 def _doubts(answers: list[Answer]) -> Iterator[str]:
+    """Warn if the answers are only possibilities, or if several share the message."""
     if answers and not any(one.sure for one in answers):
         otherwise = " ".join(dict.fromkeys(one.otherwise for one in answers if one.otherwise))
         doubt = f"These words alone do not tell; the whole traceback may. {otherwise}".strip()
@@ -134,8 +137,10 @@ def _answer(one: Answer) -> Iterator[str]:
         yield from row("Causes", "Possibilities, the likeliest first:")
         for number, cause in enumerate(one.causes, 1):
             yield from wrapped(cause, f"{_MARGIN}{number}. ", f"{_MARGIN}   ")
-    yield from row("distcompat", one.repair or ("cannot repair it." if one.link else ""))
-    yield from row("Cure", "" if one.causes else one.cure)
+    if one.repair or one.link:
+        yield from row("distcompat", one.repair or "cannot repair it.")
+    if not one.causes:
+        yield from row("Cure", one.cure)
     yield from row("Evidence", one.evidence)
     yield f"  {'Next':12}{one.next}"  # In one piece, to be copied.
     if one.link:

@@ -18,6 +18,7 @@ _SHORTEST_PART, _MOST_PARTIAL = 12, 6
 
 
 def by_id() -> dict[str, KnownError | Fault]:
+    """Return every known error and every fault of the catalogue, by its id."""
     return {**known.errors(), **catalogue.BY_ID}
 
 
@@ -52,6 +53,7 @@ def in_message(message: str) -> list[Answer]:
 
 
 def this_machine() -> Stack:
+    """Return the versions that are installed here."""
     return Stack("This machine", packages.installed(), is_the_jobs=False)
 
 
@@ -64,12 +66,14 @@ def _unwrapped(query: str) -> str:
 
 
 def _has_detail(found: Explanation) -> bool:
+    """Return whether any answer says more than that a library has failed or warned."""
     return any(
         one.is_known and one.role not in (Role.GENERAL, Role.WARNING) for one in found.answers
     )
 
 
 def _partly(query: str) -> list[Match]:
+    """List the entries with a sign of which the query is a part, unless there are too many."""
     part = squeezed(query)
     if len(part) < _SHORTEST_PART:
         return []

@@ -1,4 +1,4 @@
-"""From a log's sightings to answers whose cures fit the stack."""
+"""Turn what was found in a log into answers whose cures fit the job's versions."""
 
 import json
 from dataclasses import asdict, dataclass, field, replace
@@ -28,6 +28,8 @@ _BUILDS = {Component.CUDA: "CUDA", Component.ROCM: "ROCm", Component.XPU: "Intel
 
 
 class Stack(NamedTuple):
+    """The versions of torch and its libraries, and where they were read."""
+
     source: str
     versions: Versions
     is_the_jobs: bool = True
@@ -36,13 +38,15 @@ class Stack(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Answer:
+    """What one error means, what to do about it, and where it is in the text."""
+
     id: str
     role: Role
     sure: bool
     meaning: str
     causes: tuple[str, ...] = ()
     cause_is_proved: bool = False
-    """If not, the causes are only possibilities."""
+    """True if the message proves the cause. Otherwise the causes are only possibilities."""
     cure: str
     next: str
     repair: str = ""
@@ -50,9 +54,9 @@ class Answer:
     affected: str = ""
     evidence: str = ""
     link: str = ""
-    """Only a fault of the catalogue has these three."""
+    """The upstream report. Only a fault of the catalogue has it, `affected` and `evidence`."""
     stack: str = ""
-    """How the stack bears on it."""
+    """A note on the versions, if they bear on the answer."""
     otherwise: str = ""
     line: int | None = None
     rank: int | None = None
@@ -69,6 +73,8 @@ class Answer:
 
 @dataclass(frozen=True)
 class Explanation:
+    """Everything that ``explain`` has found in one text."""
+
     answers: list[Answer] = field(default_factory=list)
     """From the likeliest cause to the warnings."""
     timeouts: Watchdog | None = None
@@ -80,7 +86,7 @@ class Explanation:
 
     @property
     def first_failure(self) -> Answer | None:
-        """None if the text has only what follows from a failure elsewhere."""
+        """The answer to start from, or None if the text only shows a failure's aftermath."""
         own = (Role.CAUSE, Role.GENERAL, Role.WAITING)
         return next((one for one in self.answers if one.role in own and one.line), None)
 
@@ -89,6 +95,7 @@ class Explanation:
         return any(answer.is_known for answer in self.answers)
 
     def to_json(self) -> str:
+        """Return the JSON form, which docs/explain.md describes."""
         first = self.first_failure
         data: dict[str, Any] = {
             "schema": SCHEMA,
@@ -109,21 +116,23 @@ class Explanation:
 
 
 def of_log(log: Log, stack: Stack) -> Explanation:
+    """Answer each error of a log that has been read, the first failure first."""
     sightings = log.in_order()
     if stack.is_the_jobs:
         sightings = _chosen_by(stack, sightings)
     answers = [_located(one, stack, is_of_ranks=log.size > 1) for one in sightings]
     # Once a rank has failed, the others' tracebacks show only where they noticed.
     has_a_cause = any(one.role is Role.CAUSE for one in answers)
+    without_error = []
+    if log.failed and not log.timeouts.is_folded:
+        without_error = [rank for rank in range(log.size) if rank not in log.failed]
     return Explanation(
         answers,
         timeouts=log.timeouts or None,
         findings=log.findings,
         comparisons=[one for one in log.comparisons if one.kind or not has_a_cause],
         blamed_by_launcher=log.blamed_by_launcher,
-        ranks_without_error=[
-            rank for rank in range(log.size) if log.failed and rank not in log.failed
-        ],
+        ranks_without_error=without_error,
     )
 
 
@@ -142,7 +151,7 @@ def _next_step(one: Sighting, step: str, is_of_ranks: bool) -> str:
 
 
 def _chosen_by(stack: Stack, sightings: list[Sighting]) -> list[Sighting]:
-    """Where faults share a message, the job's own backends and versions choose among them."""
+    """Keep, of the faults that share a line, those that fit the job's backends and versions."""
     backends = likely_backends(stack.versions)
 
     def has_backend(match: Match) -> bool:
@@ -158,6 +167,7 @@ def _chosen_by(stack: Stack, sightings: list[Sighting]) -> list[Sighting]:
 
 
 def _located(one: Sighting, stack: Stack, is_of_ranks: bool) -> Answer:
+    """Answer one error of a log, and add its line and its ranks."""
     match = one.match
     if isinstance(match.subject, KnownError) and match.subject.fault:
         fault = catalogue.BY_ID[match.subject.fault]
@@ -180,22 +190,30 @@ def _located(one: Sighting, stack: Stack, is_of_ranks: bool) -> Answer:
 
 
 def answer_of(match: Match, stack: Stack, message: str = "") -> Answer:
-    subject = match.subject
-    if isinstance(subject, KnownError):
-        causes = subject.causes_of(message)
-        details = {name: clean(text) for name, text in dict(match.details).items()}
-        return Answer(
-            id=subject.id,
-            role=subject.role,
-            sure=match.is_sure,
-            meaning=subject.meaning.format_map(details or _Unnamed()),
-            causes=tuple(cause.text for cause in causes),
-            cause_is_proved=match.is_sure and bool(causes) and all(one.proved for one in causes),
-            cure=causes[0].text if causes else "",
-            next=subject.next,
-            repair=subject.repair,
-            stack=_build_of(stack) if subject.is_about_the_build else "",
-        )
+    """Answer a known error or a fault of the catalogue. ``message`` orders an error's causes."""
+    if isinstance(match.subject, KnownError):
+        return _of_an_error(match.subject, match, stack, message)
+    return _of_a_fault(match.subject, match, stack)
+
+
+def _of_an_error(error: KnownError, match: Match, stack: Stack, message: str) -> Answer:
+    causes = error.causes_of(message)
+    details = {name: clean(text) for name, text in dict(match.details).items()}
+    return Answer(
+        id=error.id,
+        role=error.role,
+        sure=match.is_sure,
+        meaning=error.meaning.format_map(details or _Unnamed()),
+        causes=tuple(cause.text for cause in causes),
+        cause_is_proved=match.is_sure and bool(causes) and all(one.proved for one in causes),
+        cure=causes[0].text if causes else "",
+        next=error.next,
+        repair=error.repair,
+        stack=_build_of(stack) if error.is_about_the_build else "",
+    )
+
+
+def _of_a_fault(subject: Fault, match: Match, stack: Stack) -> Answer:
     cure, note = subject.cure, ""
     if against := _spans_against(match, stack):
         has = " and ".join(f"{s.component} {stack.versions[s.component]}" for s in against)
@@ -220,13 +238,14 @@ def answer_of(match: Match, stack: Stack, message: str = "") -> Answer:
 
 
 class _Unnamed(dict[str, str]):
-    """For an error that was asked for by its id, with no message to fill in its meaning."""
+    """Placeholders for the meaning of an error that was asked for by its id, with no message."""
 
     def __missing__(self, name: str) -> str:
         return f"<{name}>"
 
 
 def _spans_against(match: Match, stack: Stack) -> list[Span]:
+    """List the ranges of versions that a fault needs and the stack lies outside."""
     if not isinstance(match.subject, Fault):
         return []
     return [
@@ -239,9 +258,14 @@ def _spans_against(match: Match, stack: Stack) -> list[Span]:
 
 
 def _build_of(stack: Stack) -> str:
+    """Say which torch the stack has, and for which devices it was built."""
     torch = stack.versions.get(Component.TORCH, "")
     if not release(torch):
         return ""
-    built = next((name for part, name in _BUILDS.items() if part in stack.versions), None)
-    built = built or ("CPUs only" if "+cpu" in torch or not stack.is_the_jobs else None)
-    return f"{stack.source} has torch {torch}{f', built for {built}' if built else ''}."
+    has = f"{stack.source} has torch {torch}"
+    for component, devices in _BUILDS.items():
+        if component in stack.versions:
+            return f"{has}, built for {devices}."
+    if "+cpu" in torch or not stack.is_the_jobs:
+        return f"{has}, built for CPUs only."
+    return f"{has}."

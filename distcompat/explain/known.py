@@ -39,13 +39,13 @@ class Role(Name):
     GENERAL = "general"
     """A library has failed, and the reason is on another line."""
     WAITING = "waiting"
-    """This rank waited for others in vain."""
+    """The rank waited for others in vain."""
     AFTERMATH = "aftermath"
-    """This rank noticed that another had ended."""
+    """The rank noticed that another had ended."""
     SUMMARY = "summary"
     """A launcher reports that ranks ended."""
     WARNING = "warning"
-    """Healthy jobs print it too."""
+    """Healthy jobs print such a line too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +115,7 @@ def expanded(pattern: str) -> str:
 
 
 def read_toml(file: Path) -> dict[str, Any]:
+    """Parse one of the package's TOML files."""
     # Imported here, so that only a command that explains something needs a TOML parser.
     if sys.version_info >= (3, 11):
         import tomllib
@@ -135,6 +136,7 @@ def errors() -> dict[str, KnownError]:
 
 @functools.cache
 def generic_strings() -> dict[str, Generic]:
+    """Load the catalogue's error strings that other programs print too, with what each needs."""
     return {
         string: Generic(tuple(map(expanded, entry["beside"])), entry.get("otherwise", ""))
         for entry in read_toml(_GENERIC)["generic"]
@@ -144,6 +146,7 @@ def generic_strings() -> dict[str, Generic]:
 
 @functools.cache
 def faults_by_id_only() -> list[str]:
+    """List the faults of the catalogue that are never recognized by their error strings."""
     return list(read_toml(_GENERIC)["by_id_only"])
 
 

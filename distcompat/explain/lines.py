@@ -1,4 +1,4 @@
-"""From a log's text to the lines that its ranks wrote, whatever a terminal or a pipe did."""
+"""Recover the lines that ranks wrote, from text that a terminal has wrapped or a pipe mixed."""
 
 import itertools
 import operator
@@ -32,6 +32,8 @@ _CUT_REPORT = re.compile(
 
 
 class _Wrapping(NamedTuple):
+    """How the long lines of a text were broken into rows."""
+
     width: int
     is_at_spaces: bool
     """A mail breaks a line at a space, and drops that. A terminal breaks it at its last column."""
@@ -50,11 +52,12 @@ class Block(NamedTuple):
 
     lines: list[str]
     numbers: Sequence[int]
-    """Where each begins, as `grep -n` counts."""
+    """The number of the row on which each line begins, as `grep -n` counts."""
     text: str
 
 
 def blocks(chunks: Iterable[str]) -> Iterator[Block]:
+    """Yield a log in blocks of whole lines, without colour codes and with broken lines mended."""
     first = 1
     for text in _pieces(chunks):
         text = _ESCAPES.sub("", text).replace("\xa0", " ").replace("\r\n", "\n")
@@ -100,7 +103,10 @@ def _last_beginning(text: str) -> int:
 
 
 def _wrapping(rows: list[str]) -> _Wrapping | None:
-    """Tell how the rows were wrapped, if they were. Most of the widest then go on in the next."""
+    """Work out how the rows were wrapped, or return None if they were not.
+
+    In a wrapped text, most of the widest rows go on in the next row.
+    """
     lengths = list(map(len, rows))
     width = max(lengths)
     if width not in _TERMINAL_WIDTHS:
@@ -117,12 +123,13 @@ def _wrapping(rows: list[str]) -> _Wrapping | None:
 
 
 def _may_go_on(row: str, following: str) -> bool:
+    """Return whether the following row could be the rest of this one."""
     is_a_new_sentence = row.endswith(".") and following[:1].isupper()
     return not (is_a_new_sentence or row[:4] == following[:4] or _BEGINNING.match(following))
 
 
 def _mended(rows: list[str], first: int, wrapping: _Wrapping | None) -> Block:
-    """Join the rows of each wrapped line, and part the lines that ranks wrote into one row."""
+    """Join the rows of each wrapped line, and split the lines that ranks wrote into one row."""
     lines: list[str] = []
     numbers: list[int] = []
     previous = ""

@@ -1,4 +1,4 @@
-"""Reading a log of any size: what it holds, and which failure came first."""
+"""Read a log of any size, and find its errors and the failure that came first."""
 
 import functools
 import re
@@ -49,11 +49,11 @@ class Sighting:
 
     match: Match
     role: Role
-    """The error's own, unless it only came after its rank had failed."""
+    """The error's own role, unless it came only after its rank had failed."""
     line: int
     rank: int | None
     text: str
-    """These three are of the first."""
+    """The first such line. `line` and `rank` are its number and its rank."""
     count: int = 0
     ranks: set[int] = field(default_factory=set)
     sequel: Sequence[str] = ()
@@ -65,6 +65,8 @@ class Sighting:
 
 @dataclass
 class Log:
+    """What a log holds, in a form that does not grow with its length."""
+
     sightings: dict[tuple[str, bool, Role], Sighting] = field(default_factory=dict)
     timeouts: watchdog.Watchdog = field(default_factory=watchdog.Watchdog)
     findings: list[Finding] = field(default_factory=list)
@@ -75,7 +77,10 @@ class Log:
     failed: set[int] = field(default_factory=set)
 
     def in_order(self) -> list[Sighting]:
-        """Ranks' lines arrive in any order, so what an error says counts before where it is."""
+        """List one sighting of each error, the first failure first.
+
+        Ranks' lines arrive in any order, so an error's role counts before its place in the log.
+        """
         causes = [one for one in self.sightings.values() if one.role is Role.CAUSE]
         is_marked = any("[rank" in one.text for one in causes)
 
@@ -95,7 +100,7 @@ class Log:
 
 
 def _continues(error: Sighting, other: Sighting) -> bool:
-    """Whether ``other`` is a later line of the message of ``error``."""
+    """Return whether ``other`` is a later line of the message of ``error``."""
     is_near = 0 < other.line - error.line <= LINES_AFTER and other.rank in (error.rank, None)
     is_a_signal = isinstance(other.match.subject, KnownError) and other.match.subject.is_a_signal
     begins_anew = is_a_signal or _ENDS_A_TRACEBACK.search(other.text)
@@ -103,6 +108,7 @@ def _continues(error: Sighting, other: Sighting) -> bool:
 
 
 def read(chunks: Iterable[str]) -> Log:
+    """Read a log in one pass, for its errors, the watch's findings, NCCL's trace and stacks."""
     reader, findings, trace, stacks = _Reader(), Findings(), Trace(), Stacks()
     sizes = ranks.Sizes()
     for block in lines.blocks(chunks):
@@ -112,7 +118,9 @@ def read(chunks: Iterable[str]) -> Log:
         sizes = ranks.Sizes(*map(max, sizes, ranks.sizes_in(block.text)))
     log = reader.finish()
     # Numbered lines that are no ranks, such as a model's classes, look like srun's labels.
-    seen = sizes.by_prefix or (sizes.by_label if log.failed else 0)
+    seen = sizes.by_prefix
+    if not seen and log.failed:
+        seen = sizes.by_label
     log.timeouts.set_size(seen, sizes.stated)
     log.size = log.timeouts.size
     log.findings = findings.distinct()
@@ -128,7 +136,7 @@ def read(chunks: Iterable[str]) -> Log:
 
 
 def _of_a_finding(finding: Finding) -> Sighting:
-    """Any rank may print a finding, so it counts as a line of the ranks that it is about."""
+    """Count a finding of the watch as a line of the ranks that it names, whoever printed it."""
     error, named = known.errors()[finding.id], finding.ranks
     return Sighting(
         Match(error),
@@ -144,6 +152,7 @@ def _of_a_finding(finding: Finding) -> Sighting:
 
 
 def _of_a_comparison(comparison: Comparison) -> Sighting:
+    """Count a comparison of ranks as a line of the odd one out."""
     error = next(error for error in known.errors().values() if error.reading == comparison.kind)
     side = comparison.sides[0]
     named = side.ranks if comparison.has_odd_one else []
@@ -160,16 +169,18 @@ def _of_a_comparison(comparison: Comparison) -> Sighting:
 
 
 class _Matched(NamedTuple):
+    """A line of the log, with what it may mean."""
+
     number: int
     line: str
     matches: Sequence[Match]
     """The likeliest first."""
     is_a_reason: bool
-    """It is the "what():" or the "Last error:" of an error that began on an earlier line."""
+    """True for the "what():" or the "Last error:" of an error that began on an earlier line."""
     sequel: Sequence[str]
 
     def is_explained_by(self, later: "_Matched") -> bool:
-        """Whether this is a general error whose own reason is a time-out or a lost peer.
+        """Return whether this is a general error whose own reason is a time-out or a lost peer.
 
         "terminate called after throwing 'gloo::IoException'" would otherwise count as a failure
         of this rank, though its "what():" says that another had ended.
@@ -184,6 +195,8 @@ class _Matched(NamedTuple):
 
 
 class _Reader:
+    """The search for known errors, which goes through a log block by block."""
+
     def __init__(self) -> None:
         self.log = Log()
         self._before: list[str] = []
@@ -194,6 +207,7 @@ class _Reader:
         self._has_error = self._launcher_has_spoken = False
 
     def read(self, block: Block, skipped: set[int]) -> None:
+        """Record the errors in a block, except on the lines whose indices are in ``skipped``."""
         flat, own = squeezed(block.text), block.lines
         lines, start = self._before + own, len(self._before)
         digest = digest_of(flat)
@@ -214,7 +228,7 @@ class _Reader:
         self._before = [line[:LONGEST_LINE] for line in lines[-LINES_BEFORE:]]
 
     def _add(self, new: _Matched) -> None:
-        """A general error, and whatever follows it, is held back while its reason may come."""
+        """Record a line, but hold back a general error and what follows until its reason is due."""
         if not self._held and new.matches[0].role is not Role.GENERAL:
             self._note(new)
             return
@@ -231,7 +245,7 @@ class _Reader:
         return self.log
 
     def _read_summary(self, block: str) -> None:
-        """torchrun names a rank by its place in the node. Only its summary has the global rank."""
+        """Take global ranks from torchrun's summary. Its other lines have only local ranks."""
         if "(local_rank" not in block:
             return
         if self.log.blamed_by_launcher is None and (blamed := _ROOT_CAUSE.search(block)):
@@ -242,6 +256,7 @@ class _Reader:
                     one.rank, one.ranks = int(rank), {int(rank)}
 
     def _note(self, matched: _Matched) -> None:
+        """Add a line to the sighting of each error that it matches."""
         number, line, matches, _, sequel = matched
         rank, sightings = ranks.rank_of(line), self.log.sightings
         if matches[0].role in (Role.WAITING, Role.AFTERMATH):
@@ -267,7 +282,7 @@ class _Reader:
                 sighting.ranks.add(rank)
 
     def _learn(self, id: str, role: Role, rank: int | None, line: str) -> None:
-        """What bears on the roles of later lines."""
+        """Remember what this line shows that bears on the roles of later lines."""
         self._launcher_has_spoken |= "failed (exitcode" in line
         self._seen.add(id)
         self._has_error |= role in (Role.CAUSE, Role.GENERAL)
@@ -277,6 +292,7 @@ class _Reader:
             self._failed_processes.append(process[1])
 
     def _role(self, match: Match, rank: int | None, line: str) -> Role:
+        """Return an error's role on this line, given what the log has shown so far."""
         error = match.subject if isinstance(match.subject, KnownError) else None
         if (error and error.aftermath_of in self._seen) or watchdog.is_hearsay(line):
             return Role.AFTERMATH
@@ -305,7 +321,7 @@ class _Reader:
 
 
 def _part_with(line: str, sign: Sign) -> str:
-    """A progress bar can put a megabyte on the line of an error."""
+    """Cut a long line down to the part with the sign. A progress bar can make it a megabyte."""
     if len(line) <= LONGEST_LINE:
         return line
     anchor, step = max(sign.parts, key=len), LONGEST_LINE // 3

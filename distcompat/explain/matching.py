@@ -34,7 +34,7 @@ _NOT_FATAL = re.compile(r"Warning: |\bWARN")
 
 
 class Printed(NamedTuple):
-    """A fault, by one of its error strings."""
+    """A fault of the catalogue, with one of the error strings that it prints."""
 
     fault: Fault
     string: str
@@ -44,6 +44,8 @@ Meant = KnownError | Printed
 
 
 class Match(NamedTuple):
+    """A known error or a fault that a line shows, surely or only possibly."""
+
     subject: KnownError | Fault
     is_sure: bool = True
     details: tuple[tuple[str, str], ...] = ()
@@ -63,6 +65,7 @@ def _printed() -> Iterator[Printed]:
 
 
 def all_signs() -> Iterator[tuple[Sign, Meant]]:
+    """Yield each sign with what it means, in the order of their precedence."""
     yield from ((Sign.of(one.string), one) for one in _printed())
     for error in (*known.errors().values(), UNKNOWN_ERROR):
         yield from ((Sign.of(string), error) for string in error.signs)
@@ -76,7 +79,11 @@ def finder() -> Finder[Meant]:
 def matches(
     line: str, found: Sequence[tuple[Sign, Meant]], around: Callable[[], Surroundings]
 ) -> Sequence[Match]:
-    """``around`` is slow, so it is called only where the line alone does not decide."""
+    """List what a line means, the likeliest first, given the signs that were found in it.
+
+    ``around`` returns the line's surroundings. It is slow, so it is called only where the line
+    alone does not decide.
+    """
     errors = [meant for _, meant in found if isinstance(meant, KnownError)]
     printed = frozenset([meant.string for _, meant in found if isinstance(meant, Printed)])
     faults: Sequence[Match] = ()
@@ -101,7 +108,7 @@ def matches(
 def _faults(
     strings: frozenset[str], left_out: frozenset[str], near: Surroundings
 ) -> tuple[Match, ...]:
-    """The faults that print any of these strings, and fit their surroundings."""
+    """Return the faults that print any of these strings, and fit their surroundings."""
     # "input tensor has to be contiguous" is MPI's, unless it is the end of UCC's longer message.
     whole = {one for one in strings if not any(one in other for other in strings - {one})}
     printed = [one for one in _printed() if one.string in whole and one.string not in left_out]
@@ -116,12 +123,13 @@ def _faults(
 
 
 def _goes_on(line: str, string: str) -> bool:
-    """Whether the line names a longer call: reduce_scatter is not reduce."""
+    """Return whether the line names a longer call, such as reduce_scatter for reduce."""
     is_of_a_call = "not support " in string and not string.endswith("support")
     return is_of_a_call and f"{string}_" in line
 
 
 def _fault(fault: Fault, generic: Generic | None, near: Surroundings) -> Match | None:
+    """Match a fault surely, possibly or not at all, by the lines around its error string."""
     if generic is None:
         return Match(fault)
     has_evidence = all(map(near.show, generic.beside))
@@ -138,7 +146,7 @@ def _fault(fault: Fault, generic: Generic | None, near: Surroundings) -> Match |
 
 
 def _is_fatal(line: str, around: Callable[[], Surroundings]) -> bool:
-    """Libraries log the errors that they have caught, and those end nothing."""
+    """Return whether an exception ended its rank. Libraries also log those that they catch."""
     if _NOT_FATAL.search(line):
         return False
     near = around()
@@ -147,6 +155,7 @@ def _is_fatal(line: str, around: Callable[[], Surroundings]) -> bool:
 
 
 def _error(error: KnownError, line: str, around: Callable[[], Surroundings]) -> Match | None:
+    """Match a known error whose sign is in the line, if its other conditions hold."""
     found = next(filter(None, (re.search(pattern, line) for pattern in error.patterns)), None)
     if found is None:
         return None

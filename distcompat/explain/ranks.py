@@ -10,7 +10,9 @@ MARK = (
     r"|[a-z][\w.-]{0,64}\d[\w.-]{0,64} \d+: |\(\w+ [^()]{0,64}pid=[^()]{0,64}\) "
 )
 """What torch or a launcher puts at the start of a rank's lines."""
-_MARGIN = re.compile(rf"(?:{MARK}){{0,4}}")
+# A log collector puts the time before each line, and pdsh the host. Neither tells ranks apart.
+_STAMP = r".{0,120}?(?=\[rank\d+\]:)|\d{4}-\d\d-\d\dT[\d:.+-]{8,24}Z? (?:std\w+ [FP] )?"
+_MARGIN = re.compile(rf"(?:{_STAMP})?((?:{MARK}){{0,4}})")
 
 # Surest first. `[PG 1 Rank 0]` counts within a group, and some tools number the lines as `[7]`.
 _RANKS = [
@@ -46,6 +48,7 @@ _SIZES = [
 
 @functools.lru_cache(maxsize=1024)
 def rank_of(line: str) -> int | None:
+    """Return the rank that wrote a line, or of which a launcher's line speaks."""
     for mark in _RANKS:
         if found := mark.search(line):
             return int(found[found.lastindex or 0])
@@ -53,16 +56,19 @@ def rank_of(line: str) -> int | None:
 
 
 def split_margin(line: str) -> tuple[str, str]:
-    """Part the marks at the start of a line from what the rank itself wrote."""
+    """Split the marks at the start of a line from what the rank itself wrote."""
     margin = _MARGIN.match(line)
-    end = margin.end() if margin else 0
-    return line[:end], line[end:]
+    if margin is None:
+        return "", line
+    return margin[1], line[margin.end() :]
 
 
 def blamed_in(line: str) -> list[int]:
     """List the other ranks that a rank's message says are at fault."""
     found = _BLAMED.search(line)
-    return listed(found[1] or found[2]) if found else []
+    if found is None:
+        return []
+    return listed(found[1] or found[2])
 
 
 def listed(text: str) -> list[int]:
@@ -72,7 +78,7 @@ def listed(text: str) -> list[int]:
 
 
 class Sizes(NamedTuple):
-    """The job has at least so many ranks, by each kind of evidence."""
+    """The least number of ranks that the job has, by each kind of evidence."""
 
     by_prefix: int = 0
     by_label: int = 0
@@ -80,6 +86,8 @@ class Sizes(NamedTuple):
 
 
 def sizes_in(text: str) -> Sizes:
+    """Find the highest ranks that a text labels, and the largest world size that it states."""
+
     def largest(*patterns: re.Pattern[str]) -> int:
         return max((int(n) for pattern in patterns for n in {*pattern.findall(text)}), default=-1)
 

@@ -1,4 +1,4 @@
-"""Finding the lines of a text that hold any of many known strings, at any size."""
+"""Find the lines of a text that hold any of many known strings, at any size."""
 
 from collections.abc import Iterable, Iterator
 from typing import Generic, NamedTuple, TypeVar
@@ -22,6 +22,8 @@ def digest_of(flat: bytes) -> bytes:
 
 
 class Sign(NamedTuple):
+    """Parts of a message that must come in this order on one line."""
+
     parts: tuple[bytes, ...]
 
     @classmethod

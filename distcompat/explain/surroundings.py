@@ -37,20 +37,21 @@ _NATIVE_FRAME = re.compile(r"frame #|raised from|@ +0x")
 
 
 class Surroundings(NamedTuple):
-    """Of the line itself, and of the same rank's nearest: a traceback's innermost frames."""
+    """What a line and its rank's nearest lines show, such as a traceback's innermost frames."""
 
     evidence: frozenset[str]
     """The patterns that these lines match."""
     named_here: frozenset[str]
+    """The backends that these lines name."""
     named_in_log: frozenset[str]
-    """Backends."""
+    """The backends that the log has named so far."""
 
     def show(self, pattern: str) -> bool:
         return pattern in self.evidence
 
 
 def backends_in(flat: bytes) -> frozenset[str]:
-    """``flat`` is a squeezed text."""
+    """Return the backends that a squeezed text names."""
     return frozenset(
         backend for backend, names in _BACKEND_NAMES.items() for name in names if name in flat
     )
@@ -104,14 +105,14 @@ class Neighbours:
         )
 
     def around(self, index: int, line: str) -> Surroundings:
-        """``line`` is the part of that line which has the error."""
+        """Return the surroundings of the line at ``index``. ``line`` is its part with the error."""
         first = max(0, index - LINES_BEFORE)
         for at in range(max(self._next, first), index):
             self._remember(at)
         self._next = index
         rank = ranks.rank_of(line)
         # A line with no rank may be any rank's.
-        earlier = [*self._latest[None], *(() if rank is None else self._latest[rank])]
+        earlier = [at for writer in {None, rank} for at in self._latest[writer]]
         near = {line}
         for at in sorted(earlier, reverse=True)[:OWN_LINES]:
             other = self._lines[at][:LONGEST_LINE]

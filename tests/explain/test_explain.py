@@ -1,6 +1,7 @@
 """``distcompat explain`` on ids and messages. The samples are ours, in the form of real ones."""
 
 import ast
+import gzip
 import itertools
 import json
 import re
@@ -267,11 +268,13 @@ def test_an_argument_that_is_a_file_is_read(run, tmp_path):
         ([" "], "The message is empty"),
         (["missing.out"], "missing.out is not a file"),
         (["empty", "empty"], "Give one file"),
+        (["job.gz"], "job.gz is compressed"),
     ],
 )
 def test_input_that_holds_nothing_says_so(capsys, monkeypatch, tmp_path, arguments, words):
     monkeypatch.chdir(tmp_path)
     Path("empty").write_text("\n")
+    Path("job.gz").write_bytes(gzip.compress(b"ncclSystemError"))
     assert main(["explain", *arguments]) == 2
     assert words in capsys.readouterr().err
 

@@ -279,6 +279,27 @@ def test_stacks_are_grouped_with_the_odd_one_first(form, mark):
     assert first(lines) == ("stacks-alike", None)
 
 
+@pytest.mark.parametrize(
+    ("stamp", "mark"),
+    [
+        ("10.0.0.{}: ", "[rank{}]: "),
+        ("2025-03-01T10:00:00.{}Z ", "[rank{}]: "),
+        ("2025-03-01T10:00:00.{}+01:00 stderr F ", "[default{}]:"),
+    ],
+)
+def test_a_host_or_a_time_before_each_line_does_not_hide_the_stacks(stamp, mark):
+    lines = mixed(mark, *map(traceback, (WAITING, WAITING, LOADING)))
+    assert sides([stamp.format(at) + line for at, line in enumerate(lines)]) == ODD_LOADER
+
+
+def test_ranks_whose_lines_ray_has_folded_are_not_called_silent():
+    lines = [f"(Worker pid=7{rank}) {timeout(rank)[0]}" for rank in (3, 1)]
+    assert read(lines).timeouts.to_dict()["never_reported"] == [0, 2]
+    lines[1] += " [repeated 3x across cluster]"
+    assert read(lines).timeouts.to_dict()["never_reported"] == []
+    assert read(lines).ranks_without_error == [] and "RAY_DEDUP_LOGS=0" in text(lines)
+
+
 def test_unmarked_dumps_are_named_by_a_heading_a_process_or_a_line():
     places = list(enumerate((WAITING, WAITING, LOADING)))
     headed = [row for r, at in places for row in (f"== rank {r} ==", *py_spy(at, 70 + r))]

@@ -18,11 +18,13 @@ _ARRIVED = re.compile(r"distcompat: rank (\d{1,6}) has arrived")
 
 @dataclass
 class Finding:
+    """One finding of the watch, with the lines that it printed."""
+
     id: str
     line: int
     lines: list[str]
     is_over: bool = False
-    """The rank that was waited for has come, so the job went on."""
+    """True if the rank that was waited for has come, so that the job went on."""
 
     @property
     def ranks(self) -> list[int]:
@@ -37,6 +39,8 @@ class Finding:
 
 
 class Findings:
+    """A reader that collects the watch's findings from the blocks of a log."""
+
     def __init__(self) -> None:
         self.by_line: dict[int, Finding] = {}
         self._open: Finding | None = None
@@ -45,7 +49,10 @@ class Findings:
         """How many lines of other ranks have come since the open finding's last."""
 
     def read(self, block: Block) -> set[int]:
-        """Return the indices of the findings' lines. The errors that they quote are not theirs."""
+        """Collect a block's findings, and return the indices of their lines.
+
+        A finding may quote an error, which must not count as one of the rank that printed it.
+        """
         own: set[int] = set()
         if self._open or "distcompat" in block.text:
             for index, line in enumerate(block.lines):
@@ -81,7 +88,7 @@ class Findings:
         return False
 
     def distinct(self) -> list[Finding]:
-        """List those that still stand. `check()` raises the same one on every rank."""
+        """List the findings that still stand, once each. `check()` raises one on every rank."""
         found: dict[str, Finding] = {}
         for finding in self.by_line.values():
             if not finding.is_over:

@@ -13,17 +13,21 @@ Process = int | str
 
 @dataclass(frozen=True)
 class Side:
+    """The processes that are in one state."""
+
     who: str
     ranks: list[int]
-    """Those of its processes whose ranks are known."""
+    """The ranks of those processes for which the log gives one."""
     count: int
     state: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
+    """The result of comparing the ranks' stacks, or their calls in NCCL's trace."""
+
     kind: str
-    """The entry whose `reading` is this one explains it. If it is empty, none does."""
+    """The `reading` of the entry that explains this comparison, or "" if none does."""
     title: str
     sides: list[Side]
     has_odd_one: bool

@@ -51,6 +51,8 @@ class _Frame(NamedTuple):
 
 
 class _Place(NamedTuple):
+    """Where a process is, in the terms by which ranks are compared."""
+
     path: tuple[str, ...]
     """The user's frames, the innermost first. Ranks that wait together have the same ones."""
     inside: str
@@ -64,7 +66,7 @@ class _Stack(NamedTuple):
     name: str
     line: int
     is_a_snapshot: bool
-    """Someone stopped the rank or looked at it, as they do when a job hangs."""
+    """True if someone stopped the rank or dumped its stack, as people do when a job hangs."""
 
 
 @dataclass
@@ -84,6 +86,8 @@ class _Writer:
 
 
 class Stacks:
+    """A reader that keeps the latest stack of each process in a log."""
+
     def __init__(self) -> None:
         self._writers: defaultdict[str, _Writer] = defaultdict(_Writer)
         self._open: set[str] = set()
@@ -149,6 +153,7 @@ class Stacks:
             self._open.add(margin)
 
     def _end(self, margin: str, writer: _Writer, last_line: str) -> None:
+        """End the stack under a mark, and keep it if it shows where a rank was waiting."""
         frames, start, was_garbled = writer.frames, writer.start, writer.is_garbled
         writer.frames, writer.start = [], 0
         self._open.discard(margin)
@@ -182,6 +187,7 @@ class Stacks:
             stacks[margin, rank, process] = _Stack(place, rank, name, start, is_a_snapshot)
 
     def comparison(self) -> Comparison | None:
+        """Group the processes by where they are, or return None if the stacks show nothing."""
         self._end_all(before=sys.maxsize)
         stacks = self._latest()
         # Of two sides of one size, the one that is not in a collective keeps the other waiting.
@@ -199,9 +205,11 @@ class Stacks:
             sides[0].count < sides[1].count
             or first.place.is_a_collective != others[0].place.is_a_collective
         )
-        kind = "different stacks" if others else "equal stacks"
+        kind = ""
+        if is_hung:
+            kind = "different stacks" if others else "equal stacks"
         return Comparison(
-            kind=kind if is_hung else "",
+            kind=kind,
             title="Where the ranks are" + (", the odd one out first" if has_odd_one else ""),
             sides=sides,
             has_odd_one=has_odd_one,

@@ -60,7 +60,7 @@ class _Member:
     size: int
     communicator: Hashable = None
     rank: int | None = None
-    """These two are known if the log has the communicator's creation."""
+    """The rank in the communicator. Both are known only if the log shows its creation."""
     op_counts: "array[int]" = field(default_factory=lambda: array("Q"))
     kinds: "array[int]" = field(default_factory=lambda: array("I"))
     counts: "array[int]" = field(default_factory=lambda: array("Q"))
@@ -68,6 +68,8 @@ class _Member:
 
 
 class Trace:
+    """A reader that collects each device's collectives from NCCL's trace."""
+
     def __init__(self) -> None:
         self._members: list[_Member] = []
         self._by_address: dict[tuple[tuple[str, ...], str], _Member] = {}
@@ -110,6 +112,7 @@ class Trace:
         return member
 
     def _communicator(self, device: re.Match[str], line: str) -> Hashable:
+        """Return what all members of a new communicator have in common, if the line shows it."""
         if split := _SPLIT.search(line):
             parent = self._by_address.get((device.groups(), split[1]))
             if parent and parent.communicator:
@@ -134,6 +137,7 @@ class Trace:
         return min(filter(None, found), key=lambda one: one.line, default=None)
 
     def _difference(self, members: list[_Member]) -> Comparison | None:
+        """Find the first call at which the members of one communicator differ."""
         is_whole = self._has_the_start or all(member.rank is not None for member in members)
         starts = [0] * len(members) if is_whole else _common_starts(members)
         if starts is None:

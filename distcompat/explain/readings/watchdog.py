@@ -12,7 +12,7 @@ from distcompat.errors import name_ranks
 
 _MOST_SHOWN = 6
 _DEFAULT, _UNNAMED, _A_SUBGROUP = "0", "", "?"
-"""The names of groups. The log gives none for the last two, but the last has other ranks."""
+"""The default group, a group that the log does not name, and one known only to be a subgroup."""
 
 # These are matched without spaces, which the wrapping of a line may have added or dropped.
 _TIMEOUT = re.compile(
@@ -39,11 +39,13 @@ def signalled_by(line: str) -> int | None:
 
 
 def is_hearsay(line: str) -> bool:
-    """Whether a rank says only that some other rank has timed out."""
+    """Return whether a rank says only that some other rank has timed out."""
     return bool(_HEARSAY.search(line.replace(" ", "")))
 
 
 class Call(NamedTuple):
+    """A collective that timed out, as the watchdog describes it."""
+
     sequence: int
     op: str
     elements_in: int | None
@@ -67,7 +69,7 @@ class _Timeout:
 
 @dataclass
 class Watchdog:
-    """The reports of all ranks. It keeps the first of each, so it does not grow with the log."""
+    """The watchdog's reports of all ranks. Only the first of each is kept, to bound the memory."""
 
     timeouts: dict[int, _Timeout] = field(default_factory=dict)
     progress: dict[tuple[str, int], tuple[int, int]] = field(default_factory=dict)
@@ -77,12 +79,16 @@ class Watchdog:
     size: int = 0
     """The job has at least so many ranks."""
     is_size_stated: bool = False
+    is_folded: bool = False
+    """Ray has printed one line for several ranks, so a rank with no line may have timed out too."""
 
     def __bool__(self) -> bool:
         return bool(self.timeouts or self.signallers)
 
     def read(self, line: str, rank: int | None) -> None:
+        """Record the time-outs and the progress that one line reports."""
         flat = line.replace(" ", "")
+        self.is_folded |= "xacrosscluster]" in flat
         for index, found in enumerate(_TIMEOUT.finditer(flat)):
             # Old releases put no mark on a line, so a second report on it has only its own number.
             if index and found[1] and "[rank" not in line:
@@ -124,6 +130,7 @@ class Watchdog:
             self.progress.setdefault((group, rank), (int(progress[1]), int(progress[2])))
 
     def set_size(self, seen: int, stated: int) -> None:
+        """Work out the job's size from the ranks seen, a stated size and the calls' shapes."""
         # An all-gather's output, or a reduce-scatter's input, has a part for each member.
         members = (
             max(sizes) // min(sizes)
@@ -176,6 +183,7 @@ class Watchdog:
         )
 
     def sentences(self, is_whole_log: bool) -> Iterator[str]:
+        """Describe the reports for a person: each group's calls, and then the silent ranks."""
         groups = self._groups()
         for group, calls in list(groups.items())[:_MOST_SHOWN]:
             yield from self._of_a_group(group, calls)
@@ -209,6 +217,7 @@ class Watchdog:
             yield f"Never made the call: {name_ranks(behind)}. Look there first."
 
     def _verdict(self, group: str, calls: dict[Call, list[int]]) -> str:
+        """Say how the calls of one group differ, or return "" if they show nothing."""
         members = [self.timeouts[rank].rank_in_group for ranks in calls.values() for rank in ranks]
         numbered = [member for member in members if member is not None]
         # Old releases give one name to several groups, whose members then share their numbers.
@@ -236,6 +245,13 @@ class Watchdog:
         return verdict
 
     def _attendance(self, groups: dict[str, dict[Call, list[int]]]) -> Iterator[str]:
+        """Say which ranks never reported a time-out."""
+        if self.is_folded:
+            yield (
+                "Ray has folded the lines of several ranks into one, so the log does not show "
+                "which ranks were silent. Set RAY_DEDUP_LOGS=0."
+            )
+            return
         calls = [ranks for calls in groups.values() for ranks in calls.values()]
         if silent := [rank for rank in self._silent() if rank not in self.signallers]:
             sentence = f"Never reported a time-out: {name_ranks(silent)}."
@@ -250,12 +266,15 @@ class Watchdog:
             yield "It is on a subgroup, which counts its own calls and may have only some ranks."
 
     def _silent(self) -> list[int]:
+        if self.is_folded:
+            return []
         return sorted(set(range(self.size)) - self._timed_out)
 
     def _is_in_a_subgroup(self) -> bool:
         return any(one.group not in (_DEFAULT, _UNNAMED) for one in self.timeouts.values())
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the `watchdog` part of the JSON form."""
         groups = self._groups()
         names = {group: None if group in (_UNNAMED, _A_SUBGROUP) else group for group in groups}
         return {
