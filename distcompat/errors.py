@@ -75,10 +75,19 @@ def name_ranks(ranks: Iterable[int]) -> str:
             runs[-1][1] = rank
         else:
             runs.append([rank, rank])
-    shown = [str(a) if a == b else f"{a}, {b}" if a + 1 == b else f"{a}-{b}" for a, b in runs[:16]]
+    shown = [_name_run(first, last) for first, last in runs[:16]]
     if len(runs) > 16:
         shown.append(f"... ({len(ordered)} in all)")
-    return f"rank{'' if len(ordered) == 1 else 's'} {', '.join(shown)}"
+    noun = "rank" if len(ordered) == 1 else "ranks"
+    return f"{noun} {', '.join(shown)}"
+
+
+def _name_run(first: int, last: int) -> str:
+    if first == last:
+        return str(first)
+    if first + 1 == last:
+        return f"{first}, {last}"
+    return f"{first}-{last}"
 
 
 def summarize(error: BaseException) -> str:

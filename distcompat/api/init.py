@@ -44,7 +44,8 @@ def init(
     is_for_a_device = backend and traits_of(backend).device not in ("", "cpu")
     if existing == "gloo" and is_for_a_device and backend_choice.has_accelerator():
         existing = None  # As on Windows: gloo stands in for NCCL, and the GPU is still the device.
-    asked = torch.device(best_device(existing), asked) if isinstance(asked, int) else asked
+    if isinstance(asked, int):
+        asked = torch.device(best_device(existing), asked)
     chosen = torch.device(asked or best_device(existing))
     backend = backend or backend_for(chosen.type)
     if chosen.type == "xla":  # XLA's runtime knows the ranks, and chooses the device.

@@ -99,7 +99,9 @@ class JobReport:
     def _lines(self) -> Iterator[str]:
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
         observes = self.settings.get("observe")
-        mode = "observing" if observes else "on" if self.installed else "off"
+        mode = "on" if self.installed else "off"
+        if observes:
+            mode = "observing"
         backends = Overview(self.capabilities, bool(observes))
         yield f"{self._verdict()} distcompat is {mode} ({versions})."
         if self.unavailable:
@@ -206,7 +208,8 @@ def report(full: bool = False) -> JobReport:
     """
     installation = install.current()
     groups = process_groups.live_groups() if dist.is_initialized() else []
-    found = [capabilities()] if not groups and installation and installation.xla_state() else []
+    uses_xla_alone = not groups and installation and installation.xla_state()
+    found = [capabilities()] if uses_xla_alone else []
     for group in groups:
         if (one := capabilities(group)) not in found:
             found.append(one)

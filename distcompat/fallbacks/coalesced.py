@@ -30,8 +30,8 @@ def buckets(call: Call) -> list[Bucket]:
             size = 0
         bucket, filled = latest.get(dtype, ([], 0))
         if not bucket or filled + size > SCRATCH_BYTES // _MOST_WIDENING:
-            found.append(bucket := [])
-            filled = 0
+            bucket, filled = [], 0
+            found.append(bucket)
         bucket.append(index)
         latest[dtype] = bucket, filled + size
     return list(map(tuple, found))

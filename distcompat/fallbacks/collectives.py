@@ -60,8 +60,10 @@ def via_all_reduce(call: Call, target: Cell, send: Send) -> Pending:
         token = torch.zeros(1, dtype=torch.float32, device=call.barrier_device)
         return all_reduce(token).then(token.item)
     if call.collective is Collective.BROADCAST:
+        if call.inputs:  # This rank is the root.
+            return all_reduce(call.inputs[0].clone())
         # The other ranks add zeros. The data is uint8 by now, so -0.0 and NaN keep their bits.
-        return all_reduce(call.inputs[0].clone() if call.inputs else call.outputs[0].zero_())
+        return all_reduce(call.outputs[0].zero_())
     if call.in_place:
         return all_reduce(call.inputs[0])
     reusable = call.owns_inputs and len(call.inputs) == 1
@@ -80,7 +82,9 @@ def via_broadcast(call: Call, target: Cell, send: Send) -> Pending:
     """
 
     def broadcast(tensor: Tensor, root: int) -> Pending:
-        outputs, inputs = ([], [tensor]) if root == call.rank else ([tensor], [])
+        is_root = root == call.rank
+        inputs = [tensor] if is_root else []
+        outputs = [] if is_root else [tensor]
         return send(Call(target.collective, call.rank, call.size, outputs, inputs, peer=root))
 
     ranks = range(call.size)
@@ -94,15 +98,22 @@ def via_broadcast(call: Call, target: Cell, send: Send) -> Pending:
     root = call.peer
     assert root is not None
     gathers = call.collective is Collective.GATHER
-    (own,), parts = (call.inputs, call.outputs) if gathers else (call.outputs, call.inputs)
+    if gathers:
+        (own,), parts = call.inputs, call.outputs
+    else:
+        (own,), parts = call.outputs, call.inputs
     others = [rank for rank in ranks if rank != call.peer]
     if call.rank == call.peer:
-        source, destination = (own, parts[call.rank]) if gathers else (parts[call.rank], own)
-        copy(source, destination)
+        if gathers:
+            copy(own, parts[call.rank])
+        else:
+            copy(parts[call.rank], own)
         return together(lambda rank: broadcast(parts[rank], rank if gathers else root), others)
 
     def relay(rank: int) -> Pending:
-        return broadcast(own if rank == call.rank else blank(own), rank if gathers else root)
+        # Every rank must join each broadcast, so another rank's part goes to scratch memory.
+        tensor = own if rank == call.rank else blank(own)
+        return broadcast(tensor, rank if gathers else root)
 
     return together(relay, others, in_turn=True)
 

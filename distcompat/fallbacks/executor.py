@@ -49,8 +49,11 @@ class Repair(NamedTuple):
 
 
 _ONLY_VIEWS = {
-    *(Fallback.AS_BYTES, Fallback.AS_REAL, Fallback.BOOL_AS_UINT8),
-    *(Fallback.AS_LIST, Fallback.FLATTEN),
+    Fallback.AS_BYTES,
+    Fallback.AS_REAL,
+    Fallback.BOOL_AS_UINT8,
+    Fallback.AS_LIST,
+    Fallback.FLATTEN,
 }
 _NOWHERE = torch.device("meta")
 
@@ -175,7 +178,10 @@ def _choose_repair(plan: Plan, call: Call) -> Repair:
     )
     only_divides_after &= not sums_in_halves(call.cell)
     return Repair(
-        *(tuple(fallbacks), route, copies, flattens),
+        fallbacks=tuple(fallbacks),
+        route=route,
+        copies=copies,
+        flattens=flattens,
         limited=limited,
         divides_first=divides_first,
         has_step_before=limited is not None or (bool(steps) and not only_divides_after),
@@ -236,7 +242,8 @@ def keeps_layout(plan: Plan, tensors: list[Tensor]) -> bool:
     This applies to a call that needs no other repair. If the ranks have not agreed on the plan, a
     peer may run stock torch, so any dense tensor is sent in the order of its memory.
     """
-    return all(map(layout.is_plain if plan.is_agreed else layout.is_dense, tensors))
+    is_sendable = layout.is_plain if plan.is_agreed else layout.is_dense
+    return all(map(is_sendable, tensors))
 
 
 def _needs_flattening(plan: Plan, call: Call) -> bool:

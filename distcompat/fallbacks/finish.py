@@ -68,9 +68,8 @@ def _on_the_host(
         order.remember(work, started.device, started.is_async)
     work.needs_an_event = started.own_device == started.device
     has_one_thread = isinstance(work, OneThreadWork)
-    work.may_follow_futures = runs_steps_in_callbacks(traits, started.device) and not (
-        started.is_p2p or has_one_thread
-    )
+    has_callbacks = runs_steps_in_callbacks(traits, started.device)
+    work.may_follow_futures = has_callbacks and not started.is_p2p and not has_one_thread
     if not pending.works:  # The backend has already finished, so the caller may never call wait().
         work.finish()
     if not pending.steps or started.is_p2p or (started.is_async and work.follow_futures()):

@@ -181,7 +181,10 @@ class HostWork(RepairedWork):
         """Wait for the steps, but not for the callbacks, which may need a lock the caller holds."""
         if not self._is_watched:
             self._wait_and_complete()
-        (self._done if self._future is None else self._has_result).wait()
+        if self._future is None:
+            self._done.wait()
+        else:
+            self._has_result.wait()
         self._follow_event()
 
     def _wait(self, seconds: float) -> None:

@@ -87,7 +87,10 @@ def contiguous(call: Call, send: Send) -> Pending:
     """Send contiguous copies of the non-contiguous tensors, and copy the results back."""
     inputs = [tensor if is_plain(tensor) else _copied(tensor) for tensor in call.inputs]
     make = _copied if call.may_write_a_part else blank
-    outputs = inputs if call.in_place else [t if is_plain(t) else make(t) for t in call.outputs]
+    if call.in_place:
+        outputs = inputs
+    else:
+        outputs = [tensor if is_plain(tensor) else make(tensor) for tensor in call.outputs]
     all_copied = not any(map(operator.is_, inputs, call.inputs))
 
     def copy_back() -> None:
@@ -96,7 +99,9 @@ def contiguous(call: Call, send: Send) -> Pending:
                 copy(result, output)
 
     pending = send(call.but(inputs=inputs, outputs=outputs, owns_inputs=all_copied))
-    return pending if all(map(operator.is_, outputs, call.outputs)) else pending.then(copy_back)
+    if all(map(operator.is_, outputs, call.outputs)):
+        return pending
+    return pending.then(copy_back)
 
 
 def _copied(tensor: Tensor) -> Tensor:
@@ -104,14 +109,14 @@ def _copied(tensor: Tensor) -> Tensor:
 
 
 def blank(
-    like: Tensor, shape: Sequence[int] | None = None, device: torch.device | None = None
+    template: Tensor, shape: Sequence[int] | None = None, device: torch.device | None = None
 ) -> Tensor:
     """Return an uninitialized tensor with another's dtype and, by default, shape and device."""
-    shape = like.shape if shape is None else shape
-    if like.dtype in _BYTE_FLOATS:
+    shape = template.shape if shape is None else shape
+    if template.dtype in _BYTE_FLOATS:
         # In deterministic mode torch fills new tensors, and some releases cannot fill these.
-        return like.new_empty(shape, dtype=torch.uint8, device=device).view(like.dtype)
-    return like.new_empty(shape, device=device)
+        return template.new_empty(shape, dtype=torch.uint8, device=device).view(template.dtype)
+    return template.new_empty(shape, device=device)
 
 
 def copy(source: Tensor, target: Tensor) -> Tensor:

@@ -25,11 +25,11 @@ class Target:
     A peer that runs stock torch sends such a tensor in the order of its memory.
     """
 
-    def blank(self, like: Tensor) -> Tensor:
+    def blank(self, template: Tensor) -> Tensor:
         with torch.inference_mode(False):  # Another thread may write to it.
-            blank = layout.blank(like, device=self.device)
-        if self.keeps_strides and layout.is_dense(like):
-            return blank.as_strided(like.shape, like.stride())
+            blank = layout.blank(template, device=self.device)
+        if self.keeps_strides and layout.is_dense(template):
+            return blank.as_strided(template.shape, template.stride())
         return blank
 
     def copy(self, tensor: Tensor) -> Tensor:

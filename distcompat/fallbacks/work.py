@@ -30,7 +30,8 @@ class RepairedWork(Work):
 
     def wait(self, timeout: timedelta | float | None = None) -> bool:
         try:
-            self._wait(timeout.total_seconds() if isinstance(timeout, timedelta) else timeout or 0)
+            seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else (timeout or 0)
+            self._wait(seconds)
         finally:
             _boxed.discard(self)
         if (after_wait := self.after_wait) is not None:
@@ -106,10 +107,11 @@ class QueuedWork(RepairedWork):
         return work
 
     def _wait(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        for work in self.pending.works if seconds else ():
-            work.wait(timedelta(seconds=max(0.001, deadline - time.monotonic())))
-        if self._needs_waiting and not seconds:
+        if seconds:
+            deadline = time.monotonic() + seconds
+            for work in self.pending.works:
+                work.wait(timedelta(seconds=max(0.001, deadline - time.monotonic())))
+        elif self._needs_waiting:
             self.pending.wait()
         if self._end is not None:
             event, _, device = self._end

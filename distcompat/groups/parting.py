@@ -145,7 +145,9 @@ class _Meetings:
         first = self._ask(lambda: bytes(store.compare_set("calls", "", own)).decode().strip())
         if first is None:
             return False
-        seconds = None if deadline is None or first != calls else deadline - time.monotonic()
+        seconds = None  # This rank declines.
+        if deadline is not None and first == calls:
+            seconds = deadline - time.monotonic()
         have_come = bool(self._ask(lambda: attendance.all_come(store, size, seconds), seconds))
         self._held[group] = held + have_come
         return have_come

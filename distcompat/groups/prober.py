@@ -136,8 +136,8 @@ class GroupProber:
         # The hardware was unknown at the check-in, unless the script had started its device.
         met = [str(condition) for condition in hardware.conditions(device)]
         services.warn_of_faults(self.info, replace(self.config, hardware=met))
-        told = services.announce(result, plan, self.info)
-        state.notes = tuple(dict.fromkeys([*state.notes, *told]))
+        messages = services.announce(result, plan, self.info)
+        state.notes = tuple(dict.fromkeys([*state.notes, *messages]))
         self._adopt(state, result, plan)
         if result.was_probed and not plan.traits.catalogue_decides and late.SUM not in plan.broken:
             self._lacking[device.type] = probe.lacking

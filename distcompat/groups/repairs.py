@@ -20,7 +20,8 @@ class RepairCount(NamedTuple):
     def __str__(self) -> str:
         how = ", ".join(self.fallbacks) or "an error, as no fallback fits"
         what = f"{self.call} by {how}" if self.call else how
-        return f"{self.times:>7,} x {what}{f' at {self.line}' if self.line else ''}"
+        where = f" at {self.line}" if self.line else ""
+        return f"{self.times:>7,} x {what}{where}"
 
 
 def repairs_of(registry: Registry) -> list[RepairCount]:

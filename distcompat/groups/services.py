@@ -237,10 +237,10 @@ class Services:
 
     def announce(self, result: ProbeResult, plan: Plan, info: GroupInfo) -> list[str]:
         """Log the messages about a probe's result on the group's rank 0, and return them."""
-        told = list(announcements(result, plan))
-        for level, message in told:
+        messages = list(announcements(result, plan))
+        for level, message in messages:
             self.say(message, info.rank == 0, level)
-        return [message for _, message in told]
+        return [message for _, message in messages]
 
     def warn_of_faults(self, info: GroupInfo, config: ProbeConfig) -> None:
         for device, backend in info.backends.items():

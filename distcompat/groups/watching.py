@@ -296,7 +296,8 @@ def _current_error() -> BaseException | None:
 
     In an interactive session the last uncaught error does not count, since it ended nothing.
     """
-    uncaught = (
-        None if hasattr(sys, "ps1") or not exiting.is_exiting() else vars(sys).get("last_value")
-    )
+    is_interactive = hasattr(sys, "ps1")
+    uncaught = None
+    if not is_interactive and exiting.is_exiting():
+        uncaught = vars(sys).get("last_value")
     return sys.exc_info()[1] or uncaught

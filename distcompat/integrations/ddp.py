@@ -288,8 +288,9 @@ def _loses_averages(model: Any, parameters: Sequence[Tensor]) -> bool:
 def _cell(dtype: str, sums: bool) -> Cell:
     if not sums:
         return Cell(Collective.BROADCAST, None, dtype)
-    summed = dtype if _REDUCES_COMPLEX else DTYPES[dtype].real or dtype
-    return Cell(Collective.ALL_REDUCE, Op.SUM, summed)
+    if _REDUCES_COMPLEX:
+        return Cell(Collective.ALL_REDUCE, Op.SUM, dtype)
+    return Cell(Collective.ALL_REDUCE, Op.SUM, DTYPES[dtype].real or dtype)
 
 
 def _as_complex(result: Tensor, buffer: Tensor) -> Tensor:

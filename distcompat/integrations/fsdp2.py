@@ -133,10 +133,11 @@ class _Chooser:
         choice = choose(force_sum_reduction_for_comms)
         if dynamo.is_tracing() or isinstance(reduce_scatter_group, fsdp2_check.LoneGroup):
             return choice
-        stock, states = choice, [g if g is None else self._registry.state_of(g) for g in groups]
+        stock = choice
+        states = [None if group is None else self._registry.state_of(group) for group in groups]
         observes = any(state and state.observes for state in states)
         outcome = silent.OBSERVED if observes else silent.REPAIRED
-        told, logs = self._registry.told, process_groups.is_first_rank()
+        warned, logs = self._registry.told, process_groups.is_first_rank()
         plans = _plans(groups, states, device_type)
         skipped = {name for plan in plans if plan for name in plan.skip}
         one_shard = reduce_scatter_group is None or reduce_scatter_group.size() == 1
@@ -156,7 +157,7 @@ class _Chooser:
                 trusted |= not plan.is_agreed
                 forced = Fallback.FSDP2_FORCE_SUM in plan.force
                 if Fallback.FSDP2_FORCE_SUM not in skipped:
-                    silent.warn(told, plan, cell, logs, outcome)
+                    silent.warn(warned, plan, cell, logs, outcome)
                 wants_sum |= not trusted or forced or plan.touches(cell)
         # Do not force SUM if that could cause a double division that we would not cancel.
         is_safe = divides_itself is False or (divides_itself and may_cancel)
@@ -167,9 +168,10 @@ class _Chooser:
             self._registry.count(Fallback.FSDP2_DIVIDE_ONCE)
             # Otherwise only our forcing of SUM led to it, and stock would have been right.
             if force_sum_reduction_for_comms or not wants_sum:
-                silent.say_once(told, _DIVIDES_TWICE, f"{_DIVIDES_TWICE} {outcome}", logs)
+                silent.say_once(warned, _DIVIDES_TWICE, f"{_DIVIDES_TWICE} {outcome}", logs)
             choice = (None, None, *choice[2:])
-        choice = stock if observes else choice
+        if observes:
+            choice = stock
         _deferred.divisor = choice[1] if stock[1] is None else None
         return choice
 
@@ -197,7 +199,6 @@ def _plans(
     groups' own probes. A gap that only those probes found is repaired by the group's fallback.
     """
     is_mesh = all(group is not None and group.size() > 1 for group in groups)
-    return [
-        (state.mesh_plans if is_mesh else state.plans).get(device_type) if state else None
-        for state in states
-    ]
+    if is_mesh:
+        return [state.mesh_plans.get(device_type) if state else None for state in states]
+    return [state.plans.get(device_type) if state else None for state in states]

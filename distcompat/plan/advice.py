@@ -131,6 +131,6 @@ def right_up_to(rows: list[Mapping[str, Any]]) -> int | None:
     is_rare = 0 < 2 * wrong < calls
     if is_rare and sum(row["calls"] for row in below) * wrong < _SURE * calls:
         return None
-    return (
-        operator.index(below[-1]["bytes"]) if below and below[-1]["bytes"] >= _LEAST_BYTES else None
-    )
+    if below and below[-1]["bytes"] >= _LEAST_BYTES:
+        return operator.index(below[-1]["bytes"])
+    return None

@@ -63,9 +63,12 @@ def _topics(row: dict[str, Any]) -> list[str]:
     if not dtype:
         return [collective]
     kind = DTYPES[dtype].kind if dtype in DTYPES else None
-    family = (
-        "float8" if dtype.startswith("float8") else "complex" if kind is Kind.COMPLEX else dtype
-    )
+    if dtype.startswith("float8"):
+        family = "float8"
+    elif kind is Kind.COMPLEX:
+        family = "complex"
+    else:
+        family = dtype
     dtypes = ["integers"] if kind in (Kind.SIGNED, Kind.UNSIGNED) else []
     dtypes += [family, dtype]
     verb = "reducing" if op else "moving"

@@ -125,7 +125,8 @@ def make_plan(
         withdrawn: Fallbacks not to use for particular cells.
         limits: The sizes above which a call must be sent in pieces.
     """
-    limits = limits if limits and Fallback.IN_PIECES not in skip else SizeLimits()
+    if not limits or Fallback.IN_PIECES in skip:
+        limits = SizeLimits()
     traits = traits_of(backend)
     judged = {cell: verdict_of(verdicts, cell) for cell in _callable_cells(verdicts)}
     # Some backends have each untested call tried before its first use. There, an untested call is

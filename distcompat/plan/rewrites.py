@@ -64,7 +64,10 @@ def rewrites(cell: Cell, may_divide_first: bool = False) -> Iterator[Rewrite]:
     elif cell.collective in UNCOALESCED:
         yield Fallback.ONE_BY_ONE, Cell(UNCOALESCED[cell.collective], *cell[1:]), 1
     else:
-        yield from _reductions(cell) if cell.collective in REDUCTIONS else _movements(cell)
+        if cell.collective in REDUCTIONS:
+            yield from _reductions(cell)
+        else:
+            yield from _movements(cell)
         yield from _other_forms(cell)
 
 

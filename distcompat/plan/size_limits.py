@@ -56,12 +56,14 @@ class SizeLimits:
             # may depend on the number of elements or of bytes, so respect both.
             width = DTYPES[str(cell.dtype)].size
             limits = [
-                min(limit, limit * DTYPES[str(like.dtype)].size // width)
-                for like, limit in self.swept.items()
-                if like.collective is form and limit
+                min(limit, limit * DTYPES[str(other.dtype)].size // width)
+                for other, limit in self.swept.items()
+                if other.collective is form and limit
             ]
             most = min(limits, default=0)
         if not most:
             return None
-        # The fault may depend on the whole tensor's size or on one part's, so respect both.
-        return max(1, most if form in _WITHOUT_PARTS else most // max(size, self.ranks))
+        if form not in _WITHOUT_PARTS:
+            # The fault may depend on the whole tensor's size or on one part's, so respect both.
+            most //= max(size, self.ranks)
+        return max(1, most)

@@ -61,9 +61,9 @@ Verdicts = Mapping[Cell, Verdict]
 _SEVERITY = {status: position for position, status in enumerate(Status)}
 
 
-def doubt(detail: str, like: Cell) -> Verdict:
+def doubt(detail: str, similar: Cell) -> Verdict:
     """Return a verdict that distrusts a cell because a similar one has failed."""
-    return Verdict(Status.DISTRUSTED, detail, f"inferred from {like}")
+    return Verdict(Status.DISTRUSTED, detail, f"inferred from {similar}")
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:

@@ -143,7 +143,10 @@ class Case:
             call.collective = Collective.RECV if expected else Collective.SEND
         # The one tensor is the input on the root, and the output elsewhere.
         if collective is Collective.BROADCAST:
-            given, expected = (given, []) if self.rank == root else ([], expected)
+            if self.rank == root:
+                expected = []
+            else:
+                given = []
         if collective in (Collective.ALL_REDUCE, Collective.REDUCE):
             call.inputs = [self._tensor(given[0])]
             if expected:
@@ -190,9 +193,8 @@ class Case:
     def _output(self, expected: list[Number]) -> Tensor:
         # Start from something that is wrong everywhere, in case nothing is written.
         is_bool = self._facts.kind is Kind.BOOL
-        tensor = self._tensor(
-            [1 - value for value in expected] if is_bool else [112] * len(expected)
-        )
+        wrong = [1 - value for value in expected] if is_bool else [112] * len(expected)
+        tensor = self._tensor(wrong)
         self._expectations.insert(0, _Expectation("the result", tensor, expected))
         return tensor
 

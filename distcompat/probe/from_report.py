@@ -49,6 +49,7 @@ def _advised(
 ) -> Reading:
     """Return the report's advice, unless the report was made with other versions than ours."""
     theirs = report.get("facts", report)["versions"]
+    # A report must give torch's version. Any other package that it omits is taken to match.
     others = [
         f"{name} {theirs.get(name)!r}, not {version!r}"
         for name, version in versions.items()

@@ -60,15 +60,15 @@ def _listed(cells: list[Cell]) -> str:
     for cell in cells:
         alike = {c.dtype for c in cells if (c.collective, c.op, c.trait) == (*cell[:2], cell.trait)}
         words = [cell.op, cell.dtype if len(alike) == 1 else None, cell.trait]
-        topic = " ".join(str(word) for word in words if word) or (
-            "several dtypes" if cell.dtype else "calls"
-        )
+        topic = " ".join(str(word) for word in words if word)
+        if not topic:
+            topic = "several dtypes" if cell.dtype else "calls"
         topics.setdefault(topic, {})[cell.collective] = None
     grouped: dict[tuple[str, ...], list[str]] = {}
     for topic, collectives in topics.items():
         grouped.setdefault(tuple(collectives), []).append(topic)
-    return "; ".join(
-        f"{', '.join(names)} in "
-        + (", ".join(collectives) if len(collectives) < 4 else f"{len(collectives)} collectives")
-        for collectives, names in grouped.items()
-    )
+    phrases = []
+    for places, names in grouped.items():
+        where = ", ".join(places) if len(places) < 4 else f"{len(places)} collectives"
+        phrases.append(f"{', '.join(names)} in {where}")
+    return "; ".join(phrases)

@@ -186,15 +186,16 @@ def _inferred(cell: Cell, tried: Verdicts, summed: list[str | None]) -> Verdict 
     The cell is distrusted if its op, dtype or collective has failed, and native if all have passed.
     """
     single = cell._replace(collective=UNCOALESCED.get(cell.collective, cell.collective))
-    witnesses = [
-        next((c for c in like if c in tried), None) for like in _alike(single, tried, summed)
+    stand_ins = [
+        next((c for c in candidates if c in tried), None)
+        for candidates in _alike(single, tried, summed)
     ]
-    for witness in witnesses:
-        if witness is not None and tried[witness].is_gap:
-            return doubt(f"not tried, and {witness} is {tried[witness].status}", witness)
-    if single != cell or cell.collective in POINT_TO_POINT or None in witnesses:
+    for stand_in in stand_ins:
+        if stand_in is not None and tried[stand_in].is_gap:
+            return doubt(f"not tried, and {stand_in} is {tried[stand_in].status}", stand_in)
+    if single != cell or cell.collective in POINT_TO_POINT or None in stand_ins:
         return None
-    closest = witnesses[0]
+    closest = stand_ins[0]
     assert closest is not None
     return tried[closest].inferred_from(closest)
 

@@ -22,7 +22,7 @@ def parts_of(collective: str, rank: int, size: int, root: int) -> tuple[list[Par
         case "all_reduce":
             return own, [Part(None)]
         case "reduce":
-            return own, [Part(None)] if is_root else []
+            return own, ([Part(None)] if is_root else [])
         case "reduce_scatter" | "reduce_scatter_tensor":
             return [Part(rank, target) for target in ranks], [Part(None, rank)]
         case "broadcast":
@@ -36,5 +36,7 @@ def parts_of(collective: str, rank: int, size: int, root: int) -> tuple[list[Par
         case "all_to_all" | "all_to_all_single":
             return [Part(rank, other) for other in ranks], [Part(other, rank) for other in ranks]
         case "send" | "recv":  # From rank 0 to rank 1. Other ranks take no part.
-            return [Part(0, 1)] if rank == 0 else [], [Part(0, 1)] if rank == 1 else []
+            sent = [Part(0, 1)] if rank == 0 else []
+            received = [Part(0, 1)] if rank == 1 else []
+            return sent, received
     raise ValueError(f"{collective} has no parts")

@@ -126,12 +126,13 @@ class PrivateProbe:
             return
         dtypes = [name for name in self.config.dtypes if name not in selection.EXPERIMENTAL]
         own: list[str] = []
-        for kind in accelerators if self._team else ():
-            if device := devices.chosen_device(kind, self.info.bound_device):
-                own += runner.dtypes_lacking(device, dtypes)
+        if self._team:
+            for kind in accelerators:
+                if device := devices.chosen_device(kind, self.info.bound_device):
+                    own += runner.dtypes_lacking(device, dtypes)
         self._lacking = self.consensus.agree(
             own,
-            lambda all: sorted(set().union(*all.values())),
+            lambda messages: sorted(set().union(*messages.values())),
             self.consensus_timeout,
             self._probers,
         )
@@ -303,9 +304,9 @@ class PrivateProbe:
             sent.most_in_flight = traits_of(self._backends[call.device.type]).most_in_flight
             return sent
 
-        return (
-            send(case.call) if plan is None else executor.repair(plan, case.call, send, Counter())
-        )
+        if plan is None:
+            return send(case.call)
+        return executor.repair(plan, case.call, send, Counter())
 
     def _private_group(self) -> Group:
         if self._private is None:

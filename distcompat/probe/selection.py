@@ -70,17 +70,21 @@ class Scope(NamedTuple):
             return False  # It aborts the process: gloo-no-stacked-parts.
         if cell.dtype in EXPERIMENTAL or (cell.collective in POINT_TO_POINT and self.ranks == 1):
             return False
-        return not self.skip_risky or not (
-            cell.collective in (*UNCOALESCED, *POINT_TO_POINT, Collective.BARRIER)
-            or cell.trait is TensorTrait.UNEVEN
-            # NCCL's all-to-all can refuse a dtype after opening a batch, which then stays open.
-            or (
-                cell.op is None
-                and cell.collective not in _TRIED_IN_FULL
-                and cell.dtype not in _COMMON
-            )
-            or (cell.trait is not None and cell.collective in _ROOTED_LISTS)
-        )
+        return not (self.skip_risky and _is_risky(cell))
+
+
+def _is_risky(cell: Cell) -> bool:
+    """Return whether calls of this kind have hung or crashed an accelerator's backend."""
+    # NCCL's all-to-all can refuse a dtype after opening a batch, which then stays open.
+    moves_a_rare_dtype = (
+        cell.op is None and cell.collective not in _TRIED_IN_FULL and cell.dtype not in _COMMON
+    )
+    return (
+        cell.collective in (*UNCOALESCED, *POINT_TO_POINT, Collective.BARRIER)
+        or cell.trait is TensorTrait.UNEVEN
+        or moves_a_rare_dtype
+        or (cell.trait is not None and cell.collective in _ROOTED_LISTS)
+    )
 
 
 TIERS = 3
@@ -189,9 +193,9 @@ def conclude(grid: Grid, tried: Iterable[tuple[Trial, Verdict]]) -> dict[Cell, V
         for size, failing in only_there.items():
             if failing and not verdict.is_gap and cell not in by_size[size]:
                 single = cell._replace(collective=UNCOALESCED.get(cell.collective, cell.collective))
-                like = single if single in failing else _reference(single)
-                if like in failing:
-                    verdict = doubt(f"a similar call fails at size {size or 1}", like)
+                similar = single if single in failing else _reference(single)
+                if similar in failing:
+                    verdict = doubt(f"a similar call fails at size {size or 1}", similar)
         verdicts[cell] = verdict
     return verdicts
 
@@ -226,10 +230,10 @@ def _inferred(cell: Cell, measured: Verdicts, known: Verdicts) -> Verdict:
     return _doubt(twin, at) if at(twin).is_gap else verdict
 
 
-def _doubt(like: Cell, at: Callable[[Cell], Verdict]) -> Verdict:
+def _doubt(similar: Cell, at: Callable[[Cell], Verdict]) -> Verdict:
     """Return a distrusted verdict if the given similar cell is a gap, and `UNTESTED` if not."""
-    if at(like).is_gap:
-        return doubt(f"not tried, and {like.collective} has a similar gap", like)
+    if at(similar).is_gap:
+        return doubt(f"not tried, and {similar.collective} has a similar gap", similar)
     return UNTESTED
 
 

@@ -254,7 +254,10 @@ class StoreConsensus:
         self._poll(is_over)
         if dead:
             return {"dead": dead}
-        return {"missing": awaited} if count % _GAVE_UP < len(keys) and still_missing() else {}
+        arrived = count % _GAVE_UP  # A rank that gives up adds _GAVE_UP to the count.
+        if arrived < len(keys) and still_missing():
+            return {"missing": awaited}
+        return {}
 
     def _poll(self, is_over: Callable[[], bool], until: float = 0) -> None:
         pause = 0.0005
