@@ -1,6 +1,6 @@
-"""A job that hangs, and the watch's account of it: python examples/hang.py
+"""A job that hangs, and distcompat's explanation of it: python examples/hang.py
 
-Three ranks train on the CPU. Rank 0 alone wants the mean loss for its log.
+Three ranks train on the CPU. Only rank 0 logs, but its log function makes a collective call.
 """
 
 import os

@@ -38,6 +38,7 @@ dist.Backend.register_backend("faulty", Faulty, devices=["cpu"])
 distcompat.install(verify=1)  # Or DISTCOMPAT_VERIFY=1. A long job would use 100.
 dist.init_process_group("faulty")
 
+torch.manual_seed(dist.get_rank())
 model = DistributedDataParallel(torch.nn.Linear(64, 64))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for step in range(1, 31):
@@ -48,5 +49,6 @@ for step in range(1, 31):
     optimizer.zero_grad()
     if step % 10 == 0:
         distcompat.check()  # So that nothing wrong is saved.
-        print(f"checkpoint at step {step}, loss {loss.item():.3f}", flush=True)
+        if dist.get_rank() == 0:
+            print(f"checkpoint at step {step}", flush=True)
 dist.destroy_process_group()

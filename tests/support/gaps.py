@@ -61,7 +61,7 @@ def written(gaps):
 
 def table():
     return "".join(
-        f"\n## Gaps of {backend} on a CPU\n{_table(backend)}" for backend in ("gloo", "ccl")
+        f"\n## What {backend} gets wrong on a CPU\n{_table(backend)}" for backend in ("gloo", "ccl")
     )
 
 
