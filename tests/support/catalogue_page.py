@@ -1,23 +1,49 @@
 """``python tests/support/catalogue_page.py`` rewrites docs/catalogue.md from the code."""
 
+import re
 import textwrap
 from pathlib import Path
 
 from distcompat.faults import catalogue
 
 PAGE = Path(__file__).parents[2] / "docs" / "catalogue.md"
-HEAD = """# The catalogue of known faults
+HEAD = """# Known faults
 
 <!-- Written by tests/support/catalogue_page.py, from distcompat/faults/. -->
 
-The catalogue decides where there was no probe, and adds what a small probe cannot see. A verdict of
-`distrusted` names one of these ids. To add one, see [adding a fault](adding-a-fault.md).
+This catalogue lists the faults that distcompat knows in torch and its backends. Search it for your
+error message, or run [the doctor](doctor.md) to see which ones affect you. You can also look up an
+id from the command line:
 
-An entry with no version affects every release that was looked at. A range with no "below" has no
+```console
+$ distcompat explain gloo-ignores-strides
+gloo-ignores-strides
+  Cause       A non-contiguous tensor gets wrong values, and its neighbours are
+              overwritten.
+  Affected    gloo
+  distcompat  repairs it: add `import distcompat.auto`.
+  Cure        Pass a contiguous copy, and copy the result back.
+...
+```
+
+distcompat uses these entries for what its test at start-up, the *probe*, does not try or cannot see.
+A *fallback* is a [replacement for the faulty call](repairs.md#how-it-decides).
+
+An entry that names no version affects every release that was examined. A range with no "below" has no
 known fix, so every later release counts as affected, and so does a version that cannot be read.
-*Reproduced* means on a CPU, with the real software. The *mock* runs torch's real
+*Reproduced* means that the fault was seen on a CPU, with the real software. The *mock* runs torch's real
 `ProcessGroupNCCL` on a CPU, [with no GPU](support.md#nccl-on-a-mock).
+
+You can [add a fault](adding-a-fault.md), or jump to a section:
+
 """
+
+
+def contents():
+    anchors = (
+        re.sub(r"[^\w -]", "", name.lower()).replace(" ", "-") for name in catalogue.FAMILIES
+    )
+    return "".join(map("- [{}](#{})\n".format, catalogue.FAMILIES, anchors))
 
 
 def handling(fault):
@@ -35,7 +61,7 @@ def entry(fault):
         "Affected": fault.affected,
         "Errors": "; ".join(f"`{text}`" for text in fault.errors),
         "distcompat": handling(fault),
-        "Cure without it": fault.cure,
+        "Without distcompat": fault.cure,
         "Evidence": f"[{fault.evidence}]({fault.link})",
     }
     items = [f"- **{title}:** {text}" for title, text in rows.items() if text]
@@ -48,7 +74,7 @@ def page():
     sections = (
         f"\n## {name}\n{''.join(map(entry, own))}" for name, own in catalogue.FAMILIES.items()
     )
-    return HEAD + "".join(sections)
+    return HEAD + contents() + "".join(sections)
 
 
 if __name__ == "__main__":
