@@ -26,13 +26,13 @@ gloo-ignores-strides
 ...
 ```
 
-distcompat uses these entries for what its test at start-up, the *probe*, does not try or cannot see.
-A *fallback* is a [replacement for the faulty call](repairs.md#how-it-decides).
+distcompat uses these entries for what its test at start-up, the *probe*, does not try or cannot
+see. A *fallback* is a [replacement for the faulty call](repairs.md#how-it-decides).
 
-An entry that names no version affects every release that was examined. A range with no "below" has no
-known fix, so every later release counts as affected, and so does a version that cannot be read.
-*Reproduced* means that the fault was seen on a CPU, with the real software. The *mock* runs torch's real
-`ProcessGroupNCCL` on a CPU, [with no GPU](support.md#nccl-on-a-mock).
+An entry that names no version affects every release that was examined. A range with no "below" has
+no known fix, so every later release counts as affected, and so does a version that cannot be read.
+*Reproduced* means that the fault was seen on a CPU, with the real software. The *mock* runs torch's
+real `ProcessGroupNCCL` on a CPU, [with no GPU](support.md#nccl-on-a-mock).
 
 You can [add a fault](adding-a-fault.md), or jump to a section:
 
