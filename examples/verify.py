@@ -49,6 +49,5 @@ for step in range(1, 31):
     optimizer.zero_grad()
     if step % 10 == 0:
         distcompat.check()  # So that nothing wrong is saved.
-        if dist.get_rank() == 0:
-            print(f"checkpoint at step {step}", flush=True)
+        print(f"checkpoint at step {step}", flush=True)
 dist.destroy_process_group()
