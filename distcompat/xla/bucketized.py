@@ -1,4 +1,7 @@
-"""``xm``'s bucketized collectives, for the releases of torch_xla that lack them."""
+"""Provides ``xm``'s bucketized collectives on releases that lack them.
+
+See xla-no-coalesced-reduce-scatter.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -46,6 +49,7 @@ def all_gather_bucketized(
 def _in_buckets(
     call: Callable[..., Any], inputs: list[Tensor], outputs: list[Tensor] | None, megabytes: float
 ) -> list[Tensor]:
+    """Make one ``call`` for each bucket of at most ``megabytes``, and join the results."""
     if not are_tensors(inputs, empty=True):
         raise TypeError(f"input_list must be a list of XLA tensors, not {type(inputs).__name__}.")
     check_outputs(inputs, outputs)

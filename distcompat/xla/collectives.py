@@ -1,4 +1,4 @@
-"""torch.distributed's collectives on XLA tensors, by way of ``xm``'s repaired ones."""
+"""Runs torch.distributed's collectives on XLA tensors, through ``xm``'s repaired ones."""
 
 from dataclasses import dataclass, replace
 
@@ -30,14 +30,14 @@ OP_FALLBACKS = {
 
 @dataclass(frozen=True)
 class Collectives:
-    """Each method returns new tensors."""
+    """The collectives of one process group, with one reduce op. Each method returns new tensors."""
 
     members: list[int]
     groups: ReplicaGroups
     op: Op | None = None
     factor: float | Tensor = 1.0
     pins: bool = False
-    """Whether all-reduces have a pinned layout, as the call that this one replaces did."""
+    """Whether all-reduces have a pinned layout. It must match the call that is being replaced."""
 
     def all_reduce(self, tensors: list[Tensor]) -> list[Tensor]:
         totals = [self._operand(tensor).clone() for tensor in tensors]
@@ -45,7 +45,7 @@ class Collectives:
         return [self._outcome(*pair) for pair in zip(totals, tensors, strict=True)]
 
     def reduce_scatter(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Along dimension 0."""
+        """Reduce each tensor, and scatter it along dimension 0."""
         operands, count = [self._operand(tensor) for tensor in tensors], len(self.members)
         given = operands if len(operands) > 1 else operands[0]
         parts = runtime.xm().reduce_scatter(
@@ -55,7 +55,7 @@ class Collectives:
         return [self._outcome(*pair) for pair in zip(parts, tensors, strict=True)]
 
     def all_gather(self, tensors: list[Tensor]) -> list[Tensor]:
-        """A flat row for each member."""
+        """Gather each tensor into a matrix that has one flat row for each rank."""
         flat = [tensor.reshape(1, -1) for tensor in tensors]
         given = flat if len(flat) > 1 else flat[0]
         gathered = runtime.xm().all_gather(given, 0, self.groups, pin_layout=False)
@@ -76,21 +76,23 @@ class Collectives:
         return XM_OPS.get(self.op or Op.SUM, "sum")
 
     def _operand(self, tensor: Tensor) -> Tensor:
+        """Prepare a tensor so that an op that XLA lacks can run as a sum (xla-missing-ops)."""
         if self.op is Op.BXOR:
             return fallbacks.bits(tensor)
         if self.op is Op.PREMUL_SUM:
             if isinstance(self.factor, Tensor):
                 factor = self.factor.detach().reshape(1).to(tensor.device)
             else:
-                factor = fallbacks.data(
-                    [self.factor], tensor, tensor.dtype
-                )  # It may differ by rank.
+                # The factor may differ by rank, so it enters the graph as data and not as a
+                # constant.
+                factor = fallbacks.data([self.factor], tensor, tensor.dtype)
             return (tensor * factor.reshape(())).to(tensor.dtype)
         if self.op is Op.AVG and tensor.element_size() < 4 and tensor.dtype is not torch.bfloat16:
             return tensor.to(torch.float32 if tensor.is_floating_point() else torch.int32)
         return tensor
 
     def _outcome(self, total: Tensor, like: Tensor) -> Tensor:
+        """Turn the sum of what `_operand` prepared into the op's result, in the input's dtype."""
         if self.op is Op.BXOR:
             return fallbacks.from_bits("xor", total, len(self.members), like.dtype)
         if self.op is not Op.AVG:
@@ -99,7 +101,7 @@ class Collectives:
 
 
 def run(call: Call, using: Collectives) -> None:
-    """Write the call's outputs."""
+    """Trace the call, and write its results to its outputs."""
     with torch.no_grad():
         values = _values(call, using)
     for output, value in zip(call.outputs, values, strict=False):
@@ -107,6 +109,7 @@ def run(call: Call, using: Collectives) -> None:
 
 
 def _values(call: Call, using: Collectives) -> list[Tensor]:
+    """Trace the call, and return the values for its outputs."""
     inputs, root = call.inputs, call.peer or 0
     match UNCOALESCED.get(call.collective, call.collective):
         case Collective.ALL_REDUCE:
@@ -148,16 +151,17 @@ def _values(call: Call, using: Collectives) -> list[Tensor]:
 
 
 def _on_every_rank(results: list[Tensor]) -> list[Tensor]:
-    """Only the root goes on to use these, so the step ends here, as in torch_xla's own calls.
+    """End the step and return ``results``, as torch_xla's own rooted collectives do.
 
-    Otherwise the others would drop the collective from their graphs, and the root would hang.
+    Only the root goes on to use the results. If the step did not end here, the other ranks would
+    drop the collective from their graphs, and the root would hang.
     """
     runtime.end_step()
     return results
 
 
 def _padded(tensors: list[Tensor], length: int = 0) -> Tensor:
-    """Flat, each as long as the longest."""
+    """Flatten the tensors, pad each to the longest or to ``length``, and concatenate them."""
     length = max(length, *(tensor.numel() for tensor in tensors))
     flat = [tensor.reshape(-1) for tensor in tensors]
     pad = torch.nn.functional.pad
@@ -165,5 +169,6 @@ def _padded(tensors: list[Tensor], length: int = 0) -> Tensor:
 
 
 def _trimmed(padded: Tensor, outputs: list[Tensor]) -> list[Tensor]:
+    """Split ``padded`` into one part for each output, without the padding."""
     parts = padded.reshape(len(outputs), -1)
     return [part[: output.numel()] for part, output in zip(parts, outputs, strict=True)]

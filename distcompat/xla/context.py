@@ -1,4 +1,4 @@
-"""What the wrappers of one XLA call decide with."""
+"""Holds what the XLA wrappers need in order to decide whether to repair a call."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,22 +19,27 @@ from distcompat.xla.replica_groups import ReplicaGroups
 
 @dataclass(frozen=True)
 class Context:
+    """The plan and settings for one call. Its methods make the decisions, and count them."""
+
     plan: Plan
     registry: Registry
     originals: Mapping[str, Callable[..., Any]]
     cell: Cell
-    """The call's, under which its repairs are counted."""
+    """The call's cell, under which its repairs are counted."""
     observes: bool
 
     def uses(self, fallback: Fallback, is_needed: bool = True) -> bool:
-        """Whether to use a fallback now. It is counted if so, or if only observing prevents it."""
+        """Whether to use a fallback now, given DISTCOMPAT_FORCE and DISTCOMPAT_SKIP.
+
+        Its use is counted. Under ``DISTCOMPAT=observe`` it is counted too, but this returns False.
+        """
         chosen = (is_needed or fallback in self.plan.force) and fallback not in self.plan.skip
         if chosen:
             self.registry.count(fallback, self.cell)
         return chosen and not self.observes
 
     def reroutes(self, cell: Cell) -> bool:
-        """Whether the probe or the catalogue has taken this call from the compiler."""
+        """Whether the plan sends this cell to a fallback. Raise if it is broken and has none."""
         if cell in self.plan.broken:
             self.registry.count_site((), cell)
             raise UnsupportedError(
@@ -55,14 +60,19 @@ class Context:
         return is_needed and self.uses(Fallback.XLA_TOKEN)
 
     def expands(self, collective: Collective, groups: ReplicaGroups) -> bool:
+        """Whether to run a call in subgroups over all replicas (neuron-groups-ignored)."""
         return len(groups) > 1 and runtime.size() > 1 and self.reroutes(in_subgroups(collective))
 
     def replica(self, pin_layout: bool, expands: bool = False) -> Replica:
+        """Return the object that runs the fallbacks for this replica."""
         native = runtime.Unrepaired(self.originals, pin_layout)
         return Replica(runtime.rank(), runtime.size(), native, expands)
 
     def complete(self, groups: ReplicaGroups) -> ReplicaGroups:
-        """XLA wants every replica in a group. Neuron does not, so its graphs stay as they are."""
+        """Add groups for the replicas that ``groups`` leaves out, because XLA requires them all.
+
+        Neuron does not, so its graphs stay as they are, unless its subgroups need a fallback.
+        """
         full = replica_groups.completed(groups, runtime.size()) if runtime.size() > 1 else groups
         if full is groups or (runtime.kind() == "NEURON" and not self.mistrusts_groups):
             return groups
@@ -70,17 +80,21 @@ class Context:
 
     @property
     def mistrusts_groups(self) -> bool:
+        """Whether the plan sends any collective in subgroups to a fallback."""
         return any(cell.trait is TensorTrait.SUBGROUP for cell in self.plan.routes)
 
 
 class Hooks(Protocol):
-    """What the wrappers ask of the set-up."""
+    """What the wrappers need from `setup.XlaSetup`."""
 
     def context(self, collective: Collective, is_partial: bool) -> Context:
-        """Probe, the first time. ``is_partial``: some replicas may never make this call."""
+        """Return the context for a call, after running the probe if this is the first.
+
+        ``is_partial`` says that some replicas may never make this call.
+        """
 
     def observes(self) -> bool:
-        """Whether this process was told to observe. A context knows the other replicas' wish."""
+        """Whether this process has ``DISTCOMPAT=observe``. `Context` knows if any replica has."""
 
     def record(self, read: Callable[[], Any], call: Callable[[], Any]) -> Any:
-        """Make a call, and show the watch the `outlines.Traced` that ``read`` returns."""
+        """Run ``call``, and give the watch the `outlines.Traced` that ``read`` returns."""

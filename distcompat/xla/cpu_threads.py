@@ -1,6 +1,7 @@
-"""What XLA's replicas need on a CPU, where they are threads of one process.
+"""Lets XLA's replicas run collectives on a CPU, where they are threads of one process.
 
-It imports nothing of distcompat, because the doctor's reproducer carries a copy of its text.
+This module imports nothing of distcompat, because the doctor's reproducer script includes a copy of
+its text.
 """
 
 import threading

@@ -1,8 +1,8 @@
-"""XLA's collectives built from simpler ones.
+"""Builds XLA's collectives from simpler ones.
 
-The tensors are lazy, and all replicas should compile one graph. So whatever depends on the rank
-enters as device data, and nothing is read on the host. Masks use ``where``: a product would spread
-``inf``. Nothing here writes to its arguments.
+The tensors are lazy, and all replicas should compile the same graph. So whatever depends on the
+rank enters as device data, and nothing is read on the host. Masks use ``where``, because
+multiplying by zero would turn ``inf`` into NaN. Nothing here writes to its arguments.
 
 XLA refuses a graph in which only some all-reduces have a pinned layout. So only a call that was an
 all-reduce is built from one.
@@ -26,7 +26,7 @@ _GUARD = 128
 
 
 class Native(Protocol):
-    """The compiler's own collectives. All but the first are over the world, on dimension 0."""
+    """The compiler's own collectives. All but ``all_reduce`` use every replica and dimension 0."""
 
     def all_reduce(self, op: str, tensors: list[Tensor], groups: ReplicaGroups) -> list[Tensor]: ...
     def all_gather(self, tensor: Tensor) -> Tensor: ...
@@ -35,20 +35,28 @@ class Native(Protocol):
 
 
 def data(values: Sequence[Any], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Never a scalar: torch_xla compiles a scalar 0 or 1 into the graph."""
+    """Put ``values`` on a tensor's device as data, so that they do not change the graph.
+
+    Pass a list and never a scalar, because torch_xla compiles a scalar 0 or 1 into the graph.
+    """
     return torch.tensor(values, dtype=dtype, device="cpu").to(like.device)
 
 
 def either(condition: bool, one: Tensor, other: Tensor) -> Tensor:
+    """Return ``one`` if ``condition`` and else ``other``, with the same graph in both cases."""
     return torch.where(data([condition], one).reshape(()), one, other)
 
 
 def rows(tensor: Tensor, indices: Sequence[int]) -> Tensor:
+    """Select rows of a tensor, with the same graph whatever the indices are."""
     return tensor.index_select(0, data(indices, tensor))
 
 
 def scaled(tensor: Tensor, scale: float) -> Tensor:
-    """Integers round towards zero."""
+    """Multiply by ``scale`` without rounding it to the dtype first (xla-scale-lost).
+
+    Integer results round towards zero.
+    """
     if scale == 1 or tensor.is_floating_point() or tensor.is_complex():
         return tensor if scale == 1 else tensor * scale
     if scale and round(1 / scale) and math.isclose(scale * round(1 / scale), 1):
@@ -57,7 +65,10 @@ def scaled(tensor: Tensor, scale: float) -> Tensor:
 
 
 def divided(tensor: Tensor, divisor: int) -> Tensor:
-    """Exact for integers, rounding towards zero. torch_xla divides them in float32."""
+    """Divide by an integer. Integer results are exact, and round towards zero.
+
+    torch_xla divides integers in float32, so the quotient is refined until it is right.
+    """
     if tensor.is_floating_point() or tensor.is_complex():
         return tensor / data([divisor], tensor, tensor.dtype).reshape(())
     whole = tensor if tensor.element_size() >= 4 else tensor.to(torch.int32)
@@ -76,16 +87,22 @@ def divided(tensor: Tensor, divisor: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Replica:
+    """One replica's fallbacks, which build calls in subgroups from calls over all replicas."""
+
     rank: int
     size: int
     native: Native
     expands: bool
-    """The compiler cannot be trusted with an all-reduce's groups."""
+    """Whether the compiler cannot be trusted with an all-reduce's groups."""
 
     def members(self, groups: ReplicaGroups) -> list[int]:
         return group_of(groups, self.rank, self.size)
 
     def all_reduce(self, op: str, tensors: list[Tensor], groups: ReplicaGroups) -> list[Tensor]:
+        """All-reduce within ``groups``.
+
+        With ``expands``, use one slot of a buffer for each group.
+        """
         if len(groups) < 2 or not self.expands:
             return self.native.all_reduce(op, tensors, [] if self.expands else groups)
         shared = [group for group in groups if len(group) > 1]
@@ -98,18 +115,19 @@ class Replica:
         return [either(slot is None, *pair) for pair in zip(tensors, results, strict=True)]
 
     def all_gather(self, tensor: Tensor, dim: int, groups: ReplicaGroups) -> Tensor:
+        """Gather from all replicas, and keep the parts of this replica's group."""
         members = self.members(groups)
         return tensor if len(members) == 1 else _joined(self._fetched(tensor, members), dim)
 
     def padded_all_gather(self, tensor: Tensor, dim: int, groups: ReplicaGroups) -> Tensor:
-        """For the form that xm itself builds from an all-reduce."""
+        """All-gather by summing zero-padded parts, for the form that xm itself builds that way."""
         members, flat = self.members(groups), tensor.reshape(1, -1)
         mine = data([[member == self.rank] for member in members], tensor)
         (total,) = self.all_reduce("sum", [torch.where(mine, flat, torch.zeros_like(flat))], groups)
         return _joined(total.reshape(len(members), *tensor.shape), dim)
 
     def reduce_scatter(self, op: str, tensor: Tensor, dim: int, groups: ReplicaGroups) -> Tensor:
-        """Scatter over the world, with the op's identity for the replicas of other groups."""
+        """Reduce-scatter over all replicas, sending the op's identity to those of other groups."""
         members = self.members(groups)
         if len(members) == 1 or not tensor.numel():
             return _parted(tensor, dim, len(members))[0]
@@ -127,6 +145,10 @@ class Replica:
     def all_to_all(
         self, tensor: Tensor, dims: tuple[int, int], groups: ReplicaGroups, by_gathering: bool
     ) -> Tensor:
+        """Exchange parts within groups, by an all-to-all or an all-gather over all replicas.
+
+        ``dims`` holds the dimensions to split and to concatenate.
+        """
         members = self.members(groups)
         parts = _parted(tensor, dims[0], len(members))
         if by_gathering:
@@ -138,7 +160,7 @@ class Replica:
         return _joined(received[:, _GUARD:].reshape(parts.shape), dims[1])
 
     def permute(self, tensor: Tensor, pairs: ReplicaGroups) -> Tensor:
-        """A replica that is no pair's target gets zeros."""
+        """Do a permute by an all-gather. A replica that is no pair's target gets zeros."""
         source = next((source for source, target in pairs if target == self.rank), None)
         received = self._fetched(tensor, [source or 0])[0]
         if len(pairs) == self.size:
@@ -146,7 +168,10 @@ class Replica:
         return either(source is None, torch.zeros_like(tensor), received)
 
     def broadcast(self, tensors: list[Tensor], root: int, groups: ReplicaGroups) -> list[Tensor]:
-        """A group that lacks the root keeps what it has."""
+        """Broadcast by summing masked tensors (xla-broadcast-masks-by-multiplying).
+
+        A group that does not contain the root keeps what it has.
+        """
         masked = [either(self.rank == root, tensor, torch.zeros_like(tensor)) for tensor in tensors]
         results = self.all_reduce("sum", masked, groups)
         if len(groups) < 2:
@@ -155,16 +180,17 @@ class Replica:
         return [either(has_root, *pair) for pair in zip(results, tensors, strict=True)]
 
     def _positions(self, members: list[int]) -> list[int | None]:
+        """Return each replica's position in the group, or None if it is not in the group."""
         positions = {member: position for position, member in enumerate(members)}
         return [positions.get(rank) for rank in range(self.size)]
 
     def _columns(self, matrix: Tensor) -> Sequence[Tensor]:
-        """Pieces narrow enough that a row for every replica fits in the scratch."""
+        """Split a matrix into pieces so narrow that a row for every replica fits in the scratch."""
         most = max(_SCRATCH_BYTES, _bytes(matrix)) // self.size
         return list(matrix.split(max(1, most // matrix.element_size()), 1))
 
     def _fetched(self, tensor: Tensor, sources: list[int]) -> Tensor:
-        """These replicas' tensors, on a new first dimension."""
+        """Gather the tensors of the replicas in ``sources``, along a new first dimension."""
         indices = data(sources, tensor)
         pieces = [
             self.native.all_gather(_after_zeros(piece)).index_select(0, indices)[:, _GUARD:]
@@ -197,20 +223,25 @@ BITWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "or": lambda count, members: count > 0,
     "xor": lambda count, members: count % 2 == 1,
 }
-"""Whether a bit is set, from how many of the members have it."""
+"""For each bitwise op: whether a bit of the result is set, given how many ranks have it set."""
 
 
 def bits(tensor: Tensor) -> Tensor:
-    """On a new last dimension. Their sum gives any bitwise op, in groups of any sizes."""
+    """Unpack a tensor's bits along a new last dimension, as int32.
+
+    The sum of these over a group of any size gives the result of any bitwise op.
+    """
     return (tensor.unsqueeze(-1) & _places(tensor, tensor.dtype)).ne(0).to(torch.int32)
 
 
 def from_bits(op: str, counts: Tensor, members: int, dtype: torch.dtype) -> Tensor:
+    """Turn the summed `bits` of a group into the result of the bitwise ``op``."""
     places, is_set = _places(counts, dtype), BITWISE[op](counts, data([members], counts))
     return torch.where(is_set, places, torch.zeros_like(places)).sum(-1).to(dtype)
 
 
 def _places(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the value of each bit of ``dtype``, on a tensor's device."""
     places = [1 << bit for bit in range(1 if dtype is torch.bool else 8 * dtype.itemsize)]
     places[-1] *= -1 if dtype.is_signed else 1
     return data(places, like, dtype)
@@ -219,7 +250,7 @@ def _places(like: Tensor, dtype: torch.dtype) -> Tensor:
 def coalesced_reduce_scatter(
     single: Callable[[Tensor], Tensor], tensors: list[Tensor], dim: int, count: int
 ) -> list[Tensor]:
-    """One call for each dtype of ``single``, which scatters a flat tensor."""
+    """Reduce-scatter a list with one call of ``single`` for each dtype, on a flat tensor."""
     parts = [_parted(tensor, dim, count) for tensor in tensors]
     results = list(tensors)
     for indices in _by_dtype(tensors):
@@ -234,7 +265,7 @@ def coalesced_reduce_scatter(
 def coalesced_all_gather(
     single: Callable[[Tensor], Tensor], tensors: list[Tensor], dim: int, count: int
 ) -> list[Tensor]:
-    """One call for each dtype of ``single``, which gathers a flat tensor."""
+    """All-gather a list with one call of ``single`` for each dtype, on a flat tensor."""
     results = list(tensors)
     for indices in _by_dtype(tensors):
         sizes = [tensors[index].numel() for index in indices]
@@ -248,18 +279,22 @@ def coalesced_all_gather(
 def guarded_all_to_all(
     exchange: Callable[[Tensor], Tensor], tensor: Tensor, dims: tuple[int, int], count: int
 ) -> Tensor:
-    """Make one call of ``exchange``, which sends a row to each replica, with zeros in front."""
+    """Do an all-to-all with zeros before each part (see `_after_zeros`).
+
+    ``exchange`` sends one row of a matrix to each replica.
+    """
     parts = _parted(tensor, dims[0], count)
     received = exchange(_after_zeros(parts.reshape(count, -1)))
     return _joined(received[:, _GUARD:].reshape(parts.shape), dims[1])
 
 
 def guarded_permute(permute: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    """Make one call of ``permute``, with zeros in front."""
+    """Call ``permute`` with zeros before the data (see `_after_zeros`)."""
     return permute(_after_zeros(tensor.reshape(1, -1)))[:, _GUARD:].reshape(tensor.shape)
 
 
 def buckets(tensors: list[Tensor], most_bytes: float) -> Iterator[slice]:
+    """Yield slices of the list, each of at most ``most_bytes`` or of one larger tensor."""
     start = filled = 0
     for index, tensor in enumerate(tensors):
         if filled and filled + _bytes(tensor) > most_bytes:
@@ -289,6 +324,7 @@ def _unpacked(tensor: Tensor, sizes: list[int]) -> list[Tensor]:
 
 
 def _by_dtype(tensors: list[Tensor]) -> list[list[int]]:
+    """Group the tensors' indices by dtype."""
     indices: dict[torch.dtype, list[int]] = {}
     for index, tensor in enumerate(tensors):
         indices.setdefault(tensor.dtype, []).append(index)
@@ -296,7 +332,7 @@ def _by_dtype(tensors: list[Tensor]) -> list[list[int]]:
 
 
 def _in_pieces(tensors: list[Tensor], most_bytes: int) -> Iterator[list[tuple[int, Tensor]]]:
-    """Batches of rows, each with the index of the tensor that it is part of."""
+    """Cut the tensors into rows, and batch those. Each row comes with its tensor's index."""
     pieces = [
         (owner, piece)
         for owner, tensor in enumerate(tensors)
@@ -311,6 +347,7 @@ def _bytes(tensor: Tensor) -> int:
 
 
 def _identity(op: str, like: Tensor) -> Tensor:
+    """Return the value that ``op`` ignores, as a 1x1 tensor of the given tensor's dtype."""
     value: float = op in ("mul", "and", "min")
     if like.dtype is not torch.bool and op in ("min", "max", "and"):
         if like.is_floating_point():
@@ -322,13 +359,13 @@ def _identity(op: str, like: Tensor) -> Tensor:
 
 
 def _parted(tensor: Tensor, dim: int, count: int) -> Tensor:
-    """``count`` equal parts along ``dim``, on a new first dimension."""
+    """Split ``dim`` into ``count`` equal parts, along a new first dimension."""
     dim, shape = dim % tensor.dim(), tensor.shape
     parts = tensor.reshape(*shape[:dim], count, shape[dim] // count, *shape[dim + 1 :])
     return parts.movedim(dim, 0)
 
 
 def _joined(parts: Tensor, dim: int) -> Tensor:
-    """The inverse of `_parted`."""
+    """Concatenate the parts along ``dim``. This is the inverse of `_parted`."""
     dim %= parts.dim() - 1
     return parts.movedim(0, dim).flatten(dim, dim + 1)

@@ -1,6 +1,7 @@
-"""torch_xla's kernels for the functional collectives, which all ignore their group.
+"""Replaces torch_xla's kernels for the functional collectives, which all ignore their group.
 
-The other functional ops have no XLA kernel, and call the group's methods.
+See xla-subgroups-dropped. The other functional ops have no XLA kernel, and call the group's
+methods.
 """
 
 import contextlib
@@ -36,8 +37,9 @@ _NATIVE_OPS = ("sum", "min", "max")
 
 
 def register(ledger: Ledger, groups: GroupPatch, hooks: Hooks) -> None:
+    """Put our kernel in the place of each functional collective's XLA kernel."""
     if hooks.observes() and not hasattr(torch.library, "get_kernel"):
-        return  # A kernel that took torch_xla's place could not call it.
+        return  # Our kernel could not call torch_xla's, as observing requires.
     for namespace in ("_c10d_functional", "c10d_functional"):
         for name, collective in _COLLECTIVES.items():
             qualified = f"{namespace}::{name}"
@@ -52,7 +54,8 @@ def register(ledger: Ledger, groups: GroupPatch, hooks: Hooks) -> None:
             ledger.record(
                 (qualified, "xla"), Patch(f"{qualified}[XLA]", "it drops its group", undo)
             )
-            # torch refuses a second Python kernel, and warns of any; the first comes back on undo.
+            # torch refuses a second Python kernel, and warns when one overrides another. The first
+            # kernel comes back when ours is undone.
             torch.library._impls.discard(f"{namespace}/{name}/XLA")
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -60,11 +63,13 @@ def register(ledger: Ledger, groups: GroupPatch, hooks: Hooks) -> None:
 
 
 def _drop(holder: list[Any]) -> None:
-    """In torch 2.1 a library's kernels last as long as it does."""
+    """Drop the last reference to a library, which is how torch 2.1 removes its kernels."""
     holder.clear()
 
 
 class _Kernel:
+    """The XLA kernel of one functional collective. It calls torch_xla's own where that is right."""
+
     def __init__(self, op: Any, collective: Collective, groups: GroupPatch, hooks: Hooks) -> None:
         self._parameters = [argument.name for argument in op._schema.arguments]
         self._collective = collective
@@ -80,7 +85,7 @@ class _Kernel:
         return self._hooks.record(traced, functools.partial(self._run, group, given, args))
 
     def _traced(self, group: Any, args: tuple[Any, ...]) -> outlines.Traced:
-        # Before torch 2.3 a group has a tag in the place of a name. Neither is read here.
+        # Before torch 2.3 a group is passed by a tag instead of a name. Neither is read here.
         names = [_NEWER_NAMES.get(name, name) for name in self._parameters]
         return outlines.of_group(group, functional_reader(self._collective, names), args, {})
 
@@ -97,6 +102,7 @@ class _Kernel:
         return self._collective is Collective.ALL_REDUCE or not context.guards_token([tensor])
 
     def _run(self, group: Any, given: dict[str, Any], args: tuple[Any, ...]) -> Any:
+        """Run the call by torch_xla's kernel if that is right, and otherwise by `Collectives`."""
         tensor = args[0]
         op = given.get("reduce_op", given.get("reduceOp", "sum"))
         is_subgroup = group is not None and group.size() < runtime.size()
@@ -131,7 +137,10 @@ class _Kernel:
 
     @staticmethod
     def _group(given: dict[str, Any]) -> Any:
-        """None for the world by no group's name: ``xm.all_reduce`` passes an empty one."""
+        """Return the XLA process group that the call names, or None, which means all replicas.
+
+        ``xm.all_reduce`` passes an empty name.
+        """
         with contextlib.suppress(RuntimeError):
             if given.get("group_name"):
                 group = read_group(given["group_name"])

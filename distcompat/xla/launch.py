@@ -1,4 +1,4 @@
-"""For the doctor: starting a process's replicas as ``xmp.spawn`` does, and running their steps."""
+"""Starts a process's replicas as ``xmp.spawn`` does, and runs their steps, for the doctor."""
 
 import importlib
 import os
@@ -18,7 +18,7 @@ from distcompat.xla import cpu_threads, runtime
 T = TypeVar("T")
 
 _FOR_THE_FIRST_REPLICA = 2.0
-"""Seconds in which it may raise the same error as another, which then needs no word."""
+"""Seconds that a failed replica waits, so that the first can report the same error instead."""
 
 
 def _internal(name: str) -> Any:
@@ -41,16 +41,18 @@ def processes_on_this_host() -> int:
 
 
 class Step(NamedTuple):
+    """The results and the times of one graph."""
+
     results: list[Tensor]
-    """On the CPU."""
+    """The results, copied to the CPU."""
     tracing: float
-    """Seconds, which no other replica can affect."""
+    """Seconds spent in tracing, which no other replica can affect."""
     seconds: float
-    """From the start of tracing until the device has finished."""
+    """Seconds from the start of tracing until the device has finished."""
 
 
 class Replicas:
-    """This process's. Creating it waits for the other processes."""
+    """The replicas of this process. Creating this object waits for the other processes."""
 
     def __init__(self, local_rank: int, local_processes: int) -> None:
         pjrt = _internal("pjrt")
@@ -63,7 +65,10 @@ class Replicas:
         self._barrier = threading.Barrier(len(self._devices))
 
     def on_each(self, function: Callable[[], T]) -> list[T]:
-        """Call a function on each replica's thread. The first is this one, whose stack is shown."""
+        """Call a function on each replica's thread, and return the results.
+
+        The first replica runs on the calling thread, so that its stack is the one that is shown.
+        """
         results: dict[str, T] = {}
 
         def run(device: str) -> None:
@@ -104,7 +109,7 @@ class Replicas:
             self._barrier.wait()  # Freeing a tensor would hold the GIL until all have launched.
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
-        """Return every replica's 32-bit numbers. It trusts only a small sum over all of them."""
+        """Return every replica's int32 ``numbers``, using only a small sum over all replicas."""
         table = torch.zeros(self.size, 1 + len(numbers), dtype=torch.int32)
         table[runtime.rank()] = torch.tensor([1, *numbers])
         native = runtime.Unrepaired({}, pin_layout=False)

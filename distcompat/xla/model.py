@@ -1,4 +1,4 @@
-"""The wrappers on ``xm``'s collectives. A call with no gap reaches the original as it was."""
+"""Wraps ``xm``'s collectives. A call that needs no repair reaches the original unchanged."""
 
 import contextlib
 import functools
@@ -19,6 +19,7 @@ from distcompat.xla.repairs import REPAIRS, Arguments, Native
 
 
 def patch(ledger: Ledger, xm: ModuleType, hooks: Hooks) -> None:
+    """Wrap ``xm``'s collectives, and add the bucketized ones if this release lacks them."""
     for name in REPAIRS:
         around = _Wrapper(name, inspect.signature(getattr(xm, name)), hooks)
         ledger.wrap(xm, name, "to honour its groups, lists and scale", around.call)
@@ -29,10 +30,12 @@ def patch(ledger: Ledger, xm: ModuleType, hooks: Hooks) -> None:
 
 
 class _Decided(Exception):
-    """An observed call has come as far as the original."""
+    """Stops the repair of an observed call at the point where it would call the original."""
 
 
 class _Wrapper:
+    """The wrapper of one of ``xm``'s collectives."""
+
     def __init__(self, name: str, signature: inspect.Signature, hooks: Hooks) -> None:
         self._name = name
         self._signature = signature
@@ -46,7 +49,10 @@ class _Wrapper:
         return self._eagerly(original, args, kwargs)
 
     def _is_plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether dynamo can trace this form. Any other breaks the graph on stock too."""
+        """Whether dynamo can trace this form of the call.
+
+        Any other breaks the graph on stock too.
+        """
         given = {**{self._parameters[index]: arg for index, arg in enumerate(args)}, **kwargs}
         return (
             self._name in ("all_reduce", "all_gather")
@@ -58,6 +64,7 @@ class _Wrapper:
         )
 
     def _eagerly(self, original: Native, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Record the call for the watch, and run it. SPMD and channel calls go to the original."""
         stock = functools.partial(original, *args, **kwargs)
         try:
             bound = self._signature.bind(*args, **kwargs)
@@ -74,6 +81,7 @@ class _Wrapper:
         )
 
     def _run(self, original: Native, given: Arguments, stock: Callable[[], Any]) -> Any:
+        """Check the call's groups, and pass it to its function in `repairs`."""
         try:
             self._read_groups(given)
         except GroupsError:
@@ -96,25 +104,27 @@ class _Wrapper:
         return self._repair(context, native, given)
 
     def _read_groups(self, given: Arguments) -> None:
-        size = runtime.size() if runtime.size() > 1 else None  # One device runs any script.
+        """Validate the call's groups or pairs, and replace them in ``given`` by plain lists."""
+        size = runtime.size() if runtime.size() > 1 else None  # A single device accepts any groups.
         if self._collective is Collective.PERMUTE:
             given.pairs = replica_groups.checked_pairs(given.pairs, size)
         else:
             given.groups = replica_groups.checked(given.groups, size, f"xm.{self._name}")
 
     def _observe(self, context: Context, given: Arguments) -> None:
-        """Have the context count the fallbacks that this call would use."""
+        """Count the fallbacks that this call would use, without tracing anything."""
 
         def decided(**_: Any) -> NoReturn:
             raise _Decided
 
-        if isinstance(outlines.tensors_of(given), Tensor | list | tuple):  # Not an iterator.
+        # An iterator would be used up.
+        if isinstance(outlines.tensors_of(given), Tensor | list | tuple):
             with contextlib.suppress(_Decided, GroupsError, UnsupportedError):
                 self._repair(context, decided, given)
 
 
 def _is_partial(given: Arguments) -> bool:
-    """Whether its groups or pairs leave a replica out, which then need not make the call."""
+    """Whether the call's groups or pairs leave out a replica, which then need not make it."""
     lists = given.pairs if hasattr(given, "pairs") else given.groups
     return 0 < len({rank for ranks in lists for rank in ranks}) < runtime.size()
 

@@ -1,4 +1,4 @@
-"""The object collectives, which give the XLA group CPU tensors: xla-no-object-collectives."""
+"""Runs the object collectives, which give the XLA group CPU tensors (xla-no-object-collectives)."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,10 @@ def is_move_on_the_cpu(call: Call) -> bool:
 
 
 def move(call: Call, start: Callable[[Call], object]) -> None:
-    """As bytes, since a TPU may narrow a 64-bit dtype, and in a graph of its own."""
+    """Copy the call's CPU tensors to the device, run it by ``start``, and copy the results back.
+
+    The call gets a graph of its own. It moves bytes, because a TPU may narrow a 64-bit dtype.
+    """
     shapes.check(call)
 
     def build() -> Tensor:

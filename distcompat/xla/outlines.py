@@ -1,4 +1,4 @@
-"""What the watch is told of a call that is traced for XLA."""
+"""Describes a call that is traced for XLA, so that the watch can record it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from distcompat.xla.repairs import OPS, Arguments
 
 class Traced(NamedTuple):
     replicas: Sequence[int]
-    """Those that must make the call, in ascending order."""
+    """The replicas that must make the call, in ascending order."""
     outline: Outline
 
 
@@ -27,7 +27,7 @@ def tensors_of(given: Arguments) -> Any:
 
 
 def of_xm(collective: Collective, given: Arguments) -> Traced | None:
-    """Return None for a call in which this replica has no part."""
+    """Describe a call of ``xm``, or return None if this replica takes no part in it."""
     found = tensors_of(given)
     tensors = [found] if isinstance(found, Tensor) else found
     if collective is Collective.PERMUTE:
@@ -55,9 +55,9 @@ def of_xm(collective: Collective, given: Arguments) -> Traced | None:
 
 
 def of_group(group: Group | None, read: Reader, args: tuple[Any, ...], kwargs: Any) -> Traced:
-    """Read a call of torch.distributed. With no group, it is over all replicas."""
+    """Describe a call of torch.distributed. With no group, it is over all replicas."""
     replicas = range(runtime.size()) if group is None else sorted(process_groups.members(group))
     outline = Outline(*read(args, kwargs)[1:])
-    if not isinstance(outline.device, torch.device):  # An object collective's bytes.
+    if not isinstance(outline.device, torch.device):  # An object collective has CPU tensors.
         outline = outline._replace(device=torch.device(runtime.device()))
     return Traced(replicas, outline)

@@ -1,4 +1,4 @@
-"""From what the probe has found, and what the replicas' settings ask for, to one plan for all."""
+"""Makes one plan for all replicas, from the probe's results and every replica's settings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -24,7 +24,7 @@ _DOUBTED = Verdict(Status.DISTRUSTED, "another replica knows of a fault", CATALO
 
 @dataclass(frozen=True)
 class Votes:
-    """What a replica asks for. The probe's graph ORs their flags, so all arrive at one plan."""
+    """One replica's settings and doubts. The probe ORs all replicas' flags, so that they agree."""
 
     doubted: frozenset[Cell]
     forced: frozenset[Fallback]
@@ -56,15 +56,18 @@ class Votes:
 
 @dataclass
 class Knowledge:
-    """One replica's. A permute is tried by itself, and only for a job that makes one."""
+    """What one replica knows of the backend, from the catalogue, the settings and the probe.
+
+    The permute is probed separately, and only in a job that makes one.
+    """
 
     situation: Situation
     votes: Votes
     advice: Advice
-    """From the report that ``DISTCOMPAT_FROM`` names."""
+    """The advice from the report that ``DISTCOMPAT_FROM`` names."""
     measured: dict[Cell, Verdict] = field(default_factory=dict)
     failing: set[Cell] = field(default_factory=set)
-    """The cells whose fallback has failed."""
+    """The cells whose fallback has failed the probe."""
     skipped: str = ""
     has_tried_permute: bool = False
     state: GroupState = field(default_factory=lambda: GroupState({"xla": "xla"}))
@@ -73,6 +76,7 @@ class Knowledge:
     def before_the_probe(
         cls, situation: Situation, settings: Settings, advice: Advice | None, is_report_bad: bool
     ) -> "Knowledge":
+        """Start from the catalogue, this replica's settings and the saved report's advice."""
         listed = catalogue.judge(probe.CELLS, {}, [situation])
         (advice or Advice()).overrule(listed)
         needless = set() if runtime.has_numeric_token() else {Fallback.XLA_TOKEN}
@@ -87,6 +91,7 @@ class Knowledge:
         return cls(situation, votes, advice or Advice())
 
     def plan(self) -> Plan:
+        """Route each faulty or forced cell to its fallback, if that is allowed and works."""
         force, skip = self.votes.forced, frozenset(Fallback) - self.votes.allowed
         cells = [*probe.CELLS, *_REDUCTIONS.cells()]
         verdicts = catalogue.judge(cells, self.measured, [self.situation])

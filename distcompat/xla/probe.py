@@ -1,7 +1,7 @@
-"""The probe of XLA: whether groups and permutes are honoured, natively and by the fallbacks.
+"""Probes whether XLA honours groups and permutes, both natively and through the fallbacks.
 
 Every replica builds the same graph, which compares the results on the device and sums the failures
-over the world. So one compile gives all of them the same verdicts.
+over all replicas. So one compile gives all of them the same verdicts.
 """
 
 import functools
@@ -34,20 +34,25 @@ CELLS = (*GROUPED, PERMUTE)
 
 
 class Implementation(Protocol):
-    """The native calls, or the fallbacks. All sum, and work along the only dimension."""
+    """The native calls, or the fallbacks. Reductions are sums, and tensors have one dimension."""
 
     def __call__(self, cell: Cell, tensor: Tensor, groups: ReplicaGroups) -> list[Tensor]:
-        """The result of each form of the call. A permute's ``groups`` are its pairs."""
+        """Return the result of each form of the call. For a permute, ``groups`` holds its pairs."""
 
 
 @dataclass(frozen=True)
 class ReplicaTrial:
+    """One call to try: a collective, its groups, and the implementation to run it with."""
+
     cell: Cell
     groups: ReplicaGroups
     implementation: Implementation
 
     def arguments(self, rank: int) -> tuple[list[int], list[int]]:
-        """This replica's input and its right result. Small, so exact even under XLA_USE_BF16."""
+        """Return this replica's input and its expected result.
+
+        The numbers are small, so that they stay exact even under XLA_USE_BF16.
+        """
         if self.cell == PERMUTE:
             source = next(source for source, target in self.groups if target == rank)
             return _values([rank], Part(0)), _values([source], Part(0))
@@ -61,13 +66,17 @@ class ReplicaTrial:
 
 
 def _values(members: list[int], part: Part) -> list[int]:
-    """Return a part's two numbers. With no source, they are the sum over the members."""
+    """Return a part's two numbers. If it has no source, they are the sum over the group."""
     ranks = members if part.source is None else [members[part.source]]
     return [sum((3 * rank + 5 * part.target + at) % 17 + 1 for rank in ranks) for at in (1, 8)]
 
 
 def trials(size: int, implementation: Implementation, skip_risky: bool) -> Iterator[ReplicaTrial]:
-    """``skip_risky``: Neuron takes only some groups, and has neuron-all-to-all-compile-error."""
+    """Yield the trials for a job of ``size`` replicas.
+
+    ``skip_risky`` is for Neuron, which accepts only some groups, and whose compiler may abort on an
+    all-to-all (neuron-all-to-all-compile-error).
+    """
     layouts = replica_groups.to_try(size, skip_risky)
     for cell in GROUPED[:-1] if skip_risky else GROUPED:
         for groups in layouts:
@@ -79,21 +88,24 @@ def trials(size: int, implementation: Implementation, skip_risky: bool) -> Itera
 
 @dataclass(frozen=True)
 class GraphRunner:
+    """Runs trials on one replica, all in one graph if possible."""
+
     rank: int
     size: int
     device: torch.device
     sum_over_the_world: Callable[[Tensor], Tensor]
     execute: Callable[[Callable[[], Tensor]], list[float]]
-    """Build a graph beside the user's, run it, and read its result."""
+    """Builds a graph apart from the user's, runs it, and returns its result."""
 
     def run(
         self, batch: Sequence[ReplicaTrial], votes: Sequence[bool]
     ) -> tuple[list[Verdict], list[bool]]:
-        """The verdicts, and for each vote whether any replica gave it."""
+        """Return each trial's verdict, and for each of ``votes`` whether any replica has set it."""
         try:
             return self._in_one_graph(batch, votes)
         except RuntimeError:
-            # The compiler has refused something, on every replica. Only now ask what.
+            # The compiler has refused something, on every replica. Run each trial alone to find
+            # what.
             _, agreed = self._in_one_graph([], votes)
             return [self._alone(trial) for trial in batch], agreed
 
@@ -106,6 +118,7 @@ class GraphRunner:
     def _in_one_graph(
         self, batch: Sequence[ReplicaTrial], votes: Sequence[bool]
     ) -> tuple[list[Verdict], list[bool]]:
+        """Do as `run` does, in one graph. Three known numbers also check the sum itself."""
         refusals: dict[int, Verdict] = {}
 
         def build() -> Tensor:
@@ -131,6 +144,7 @@ class GraphRunner:
         return verdicts, [count > 0 for count in agreed]
 
     def _compared(self, trial: ReplicaTrial) -> tuple[Tensor, Tensor]:
+        """Trace a trial. Return a flag that is 1 if it is wrong, and its result's first element."""
         given, right = map(self._data, trial.arguments(self.rank))
         results = trial.implementation(trial.cell, given, trial.groups)
         if shapes := [list(result.shape) for result in results if result.shape != right.shape]:
@@ -154,6 +168,7 @@ class GraphRunner:
 def by_cell(
     batch: Sequence[ReplicaTrial], verdicts: Sequence[Verdict], implementation: Implementation
 ) -> dict[Cell, Verdict]:
+    """Return the worst verdict for each cell, among the trials of one implementation."""
     pairs = [
         (t.cell, verdict)
         for t, verdict in zip(batch, verdicts, strict=True)

@@ -1,4 +1,4 @@
-"""The wrappers on ``ProcessGroupXla`` and on the ``new_group`` that torch_xla puts in place."""
+"""Wraps ``ProcessGroupXla``, and the ``new_group`` that torch_xla puts in place of torch's."""
 
 import functools
 import inspect
@@ -28,7 +28,8 @@ from distcompat.xla.context import Context, Hooks
 from distcompat.xla.meshes import Meshes
 from distcompat.xla.replica_groups import ReplicaGroups
 
-# torch_xla passes a subgroup on in these. In the others it drops it, or mistakes the root.
+# torch_xla honours a subgroup in these. In the others it drops the group, or mistakes the root
+# (xla-subgroups-dropped, xla-subgroup-broadcast-wrong-root).
 _HONOUR_SUBGROUPS = (
     Collective.ALL_REDUCE,
     Collective.ALL_GATHER,
@@ -45,6 +46,8 @@ _TAKE_UNEQUAL_GROUPS = (
 
 
 class GroupPatch:
+    """Replaces the methods of ``ProcessGroupXla`` by ones that repair what torch_xla gets wrong."""
+
     def __init__(self, meshes: Meshes, hooks: Hooks, has_xm: Callable[[], bool]) -> None:
         self._meshes = meshes
         self._hooks = hooks
@@ -58,17 +61,20 @@ class GroupPatch:
                 for name in names:
                     make = functools.partial(self._method, collective, name, own)
                     ledger.replace(cls, name, "XLA lacks some ops, and drops subgroups", make)
-        if "make_send_channel_id" not in vars(cls):  # Then they are permutes, not channels.
+        # Then send and recv are permutes, not channels.
+        if "make_send_channel_id" not in vars(cls):
             for name in ("send", "recv"):
                 ledger.wrap(cls, name, "it takes a group's rank for a replica", self._to_one_peer)
 
     def mesh(self, group: Group, call: Call, context: Context) -> ReplicaGroups:
+        """Return the replica groups to pass to XLA for this call."""
         if call.size == 1 < runtime.size() and call.collective not in _TAKE_UNEQUAL_GROUPS:
             return [[rank] for rank in range(runtime.size())]
         completes = runtime.kind() != "NEURON" or context.mistrusts_groups
         return self._meshes.of(group, completes)
 
     def using(self, group: Group, call: Call, context: Context) -> Collectives:
+        """Return the `Collectives` that run this call, or raise if its op cannot be done."""
         if not all(single.cell.has_meaning for single in call.uncoalesced()):
             raise UnsupportedError(
                 f"Cannot use ReduceOp.{call.op} with {call.inputs[0].dtype} tensors in "
@@ -83,6 +89,7 @@ class GroupPatch:
         return Collectives(members, groups, call.op, call.factor)
 
     def _method(self, collective: Collective, name: str, own: Any, _: Any, patch: Patch) -> Any:
+        """Build the replacement for one method. ``own`` is torch_xla's method, or `ABSENT`."""
         read = method_reader(collective, name)
 
         def native(group: Group, *args: Any, **kwargs: Any) -> Any:
@@ -123,6 +130,7 @@ class GroupPatch:
     def _move_objects(
         self, call: Call, stock: Callable[[], Any], start: Callable[[Call], Any]
     ) -> Any:
+        """Run an object collective's call on CPU tensors through the device."""
         if not self._context(call).uses(Fallback.XLA_OBJECTS):
             return stock()
         objects.move(call, start)
@@ -131,7 +139,10 @@ class GroupPatch:
     def _run(
         self, group: Group, call: Call, stock: Callable[[], Any], native: Callable[[Call], Any]
     ) -> Any:
-        """``native`` calls torch_xla's own method with another call's tensors."""
+        """Run a call on XLA tensors: by torch_xla's method if that is right, or by `collectives`.
+
+        ``stock`` makes the original call. ``native`` calls torch_xla's method with other tensors.
+        """
         context = self._context(call)
         needs_group = _is_in_a_subgroup(call) and call.collective not in _HONOUR_SUBGROUPS
         if context.observes:
@@ -157,7 +168,10 @@ class GroupPatch:
     def _to_one_peer(
         self, original: Callable[..., Any], group: Group, tensors: Any, peer: int, tag: int = 0
     ) -> Any:
-        """Send or receive. Only two replicas make this permute, so no fallback can serve it."""
+        """Send or receive, with the peer's group rank turned into a replica.
+
+        Only two replicas make this permute, so no fallback can serve it.
+        """
         replica = peer if self._hooks.observes() else process_groups.members(group)[peer]
         token = runtime.between_two.set(True)
         try:
@@ -171,7 +185,11 @@ def _is_in_a_subgroup(call: Call) -> bool:
 
 
 def _has_gap(call: Call) -> bool:
-    """From facts that all members share: another answer means another collective in the graph."""
+    """Whether torch_xla's own method cannot do this call.
+
+    Only facts that all ranks share are used. A rank that answered differently would put a different
+    collective in its graph.
+    """
     if call.op in OP_FALLBACKS or call.collective in UNCOALESCED:
         return True
     if call.collective in REDUCE_SCATTERS and not call.outputs[0].dim():
@@ -181,19 +199,26 @@ def _has_gap(call: Call) -> bool:
 
 
 def _is_reshaped(call: Call) -> bool:
+    """Whether the call's tensors have shapes that torch allows and torch_xla does not."""
     gathers = call.collective is Collective.ALL_GATHER_TENSOR
     is_stacked = gathers and call.outputs[0].shape == (call.size, *call.inputs[0].shape)
     return shapes.is_reshaped(call) and not is_stacked
 
 
 def _needs_plain_tensors(call: Call) -> bool:
-    """For what is this rank's own affair, such as a root's outputs being parameters."""
+    """Whether this rank must pass copies to torch_xla, as when a root's outputs are parameters.
+
+    This may differ between ranks, because the collective itself stays the same.
+    """
     is_refused = any(_is_refused(call, tensor) for tensor in _written(call))
     return is_refused or bool(call.input_splits) or (call.peer is not None and _is_reshaped(call))
 
 
 def _written(call: Call) -> list[Tensor]:
-    """A broadcast's root writes to its tensor too, or its graph would drop the collective."""
+    """Return the tensors that the call writes to.
+
+    A broadcast's root writes to its tensor too, or its graph would drop the collective.
+    """
     is_in_place = call.collective in (Collective.BROADCAST, Collective.REDUCE)
     return call.outputs or (call.inputs if is_in_place else [])
 
@@ -204,9 +229,9 @@ def _is_refused(call: Call, tensor: Tensor) -> bool:
 
 
 def _on_plain_tensors(call: Call) -> Call:
-    """The very call that the other members make natively, on tensors that torch_xla can take."""
+    """Return the same call as the other ranks make natively, on tensors that torch_xla accepts."""
     if call.collective is Collective.GATHER:
-        # It ends the step, and a traced tensor would be one more output of the root's graph.
+        # A gather ends the step, and a traced tensor would be one more output of the root's graph.
         (part,) = call.inputs
         blank = torch.empty(part.shape, dtype=part.dtype, device="cpu")
         return call.but(outputs=[blank.to(part.device) for _ in call.outputs])
@@ -221,6 +246,7 @@ def _on_plain_tensors(call: Call) -> Call:
 
 @contextmanager
 def _mesh(group: Group, groups: ReplicaGroups) -> Iterator[None]:
+    """Give the group these replica groups for the length of one native call."""
     own, group._mesh = group._mesh, groups
     try:
         yield
@@ -229,7 +255,11 @@ def _mesh(group: Group, groups: ReplicaGroups) -> Iterator[None]:
 
 
 def patch_new_group(ledger: Ledger, backend: ModuleType, uses: Callable[[], bool]) -> None:
-    """torch_xla's takes only four arguments. The rest go round it, to the one that it calls."""
+    """Let ``new_group`` take all of torch's arguments (xla-new-group-arguments).
+
+    torch_xla's replacement takes only four. The rest are passed around it, to the original that it
+    calls.
+    """
     if not hasattr(backend, "new_xla_process_group"):
         return
     known = inspect.signature(backend.new_xla_process_group).parameters

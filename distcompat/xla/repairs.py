@@ -1,7 +1,8 @@
-"""For each of ``xm``'s collectives: whether a call has a gap, and what to trace in its place.
+"""Decides whether a call of one of ``xm``'s collectives needs a repair, and traces it if so.
 
-Each function decides first, through its context, and traces nothing until then. So under
-``DISTCOMPAT=observe``, where the context chooses no fallback, it comes to ``native`` untouched.
+Each function makes all its decisions, through its context, before it traces anything. So under
+``DISTCOMPAT=observe``, where the context chooses no fallback, it reaches ``native`` with nothing
+changed.
 """
 
 import functools
@@ -19,15 +20,16 @@ from distcompat.xla import fallbacks, replica_groups, runtime
 from distcompat.xla.context import Context
 
 Native = Callable[..., Any]
-"""Calls the original, with the call's own arguments but for those that are given."""
+"""Calls the original with the user's arguments, except for those given as keywords."""
 Arguments = Any
 """A call's arguments, as attributes with the names of the original's parameters."""
 
 OPS = {"sum": "sum", "mul": "product", "min": "min", "max": "max", "and": "band", "or": "bor"}
-"""By xm's name for each, torch's."""
+"""torch's name for each of xm's reduce ops."""
 
 
 def _all_reduce(context: Context, native: Native, given: Arguments) -> Any:
+    """Run ``xm.all_reduce``, repairing its groups, scale, bitwise ops and bfloat16 as needed."""
     is_single = isinstance(given.inputs, Tensor)
     tensors, op = [given.inputs] if is_single else list(given.inputs), given.reduce_type
     if not isinstance(given.inputs, Tensor | list | tuple):
@@ -43,7 +45,8 @@ def _all_reduce(context: Context, native: Native, given: Arguments) -> Any:
     if not (_rescales(context, given.scale, tensors, is_lone) or folds or expands or widens):
         return _in_place(context, native, [] if is_single or is_lone else tensors)
     if is_lone and is_single:
-        return fallbacks.scaled(native(), given.scale)  # There, xm's result is differentiable.
+        # On one replica, xm's result is differentiable. Keep it so.
+        return fallbacks.scaled(native(), given.scale)
     replica = context.replica(given.pin_layout, expands)
     with torch.no_grad():
         if folds:
@@ -62,6 +65,7 @@ def _all_reduce(context: Context, native: Native, given: Arguments) -> Any:
 
 
 def _reduce_scatter(context: Context, native: Native, given: Arguments) -> Any:
+    """Run ``xm.reduce_scatter``, repairing its groups, scale, op, lists and token as needed."""
     is_single = isinstance(given.input, Tensor)
     tensors, op = [given.input] if is_single else given.input, given.reduce_type
     if op not in OPS or not are_tensors(tensors, empty=True):
@@ -109,6 +113,7 @@ def _reduce_scatter(context: Context, native: Native, given: Arguments) -> Any:
 
 
 def _all_gather(context: Context, native: Native, given: Arguments) -> Any:
+    """Run ``xm.all_gather``, repairing its groups, lists and token as needed."""
     is_single = isinstance(given.value, Tensor)
     tensors, groups = [given.value] if is_single else given.value, given.groups
     if not are_tensors(tensors, empty=True):
@@ -154,6 +159,7 @@ def _all_gather(context: Context, native: Native, given: Arguments) -> Any:
 
 
 def _all_to_all(context: Context, native: Native, given: Arguments) -> Any:
+    """Run ``xm.all_to_all``, repairing its groups and token as needed."""
     if not are_tensors([given.value]):
         return native()
     dims, groups = (given.split_dimension, given.concat_dimension), given.groups
@@ -179,6 +185,7 @@ def _all_to_all(context: Context, native: Native, given: Arguments) -> Any:
 
 
 def _permute(context: Context, native: Native, given: Arguments) -> Any:
+    """Run ``xm.collective_permute``, by an all-gather or with a guarded token as needed."""
     if not are_tensors([given.value]):
         return native()
     reroutes = runtime.size() > 1 and context.reroutes(Cell(Collective.PERMUTE))
@@ -193,6 +200,7 @@ def _permute(context: Context, native: Native, given: Arguments) -> Any:
 
 
 def _broadcast(context: Context, native: Native, given: Arguments) -> Any:
+    """Run ``xm.collective_broadcast`` by our own mask (xla-broadcast-masks-by-multiplying)."""
     tensors, root = list(given.tensors), given.root_ordinal
     if runtime.size() == 1 or not are_tensors(tensors) or not context.uses(Fallback.XLA_BROADCAST):
         return native(tensors=tensors)
@@ -219,16 +227,19 @@ REPAIRS = {
 
 
 def are_tensors(given: Any, empty: bool = False) -> bool:
-    """If not, the original says what is wrong."""
+    """Whether ``given`` is a list or tuple of XLA tensors. With ``empty``, it may have none.
+
+    Anything else is left to the original function, which raises its own error.
+    """
     is_list = isinstance(given, list | tuple) and (empty or len(given) > 0)
     return is_list and all(isinstance(t, Tensor) and t.device.type == "xla" for t in given)
 
 
 def _in_place(context: Context, native: Native, written: Any) -> Any:
-    """Make the native call, and then show what it has written to every alias of those tensors.
+    """Make the native call, then write its results again so that every alias sees them.
 
-    torch_xla writes past functionalization (xla-views-not-written). Whether a tensor has aliases
-    cannot be asked, but writing it again adds nothing to the graph if it has none.
+    torch_xla's write bypasses functionalization (xla-views-not-written). We cannot ask whether a
+    tensor has aliases, but writing it again adds nothing to the graph if it has none.
     """
     tensors = [written] if isinstance(written, Tensor) else written
     if not are_tensors(tensors):
@@ -237,7 +248,8 @@ def _in_place(context: Context, native: Native, written: Any) -> Any:
     result = native()
     if Fallback.XLA_VIEWS not in context.plan.skip:
         with torch.no_grad():
-            # All are read first: writing one view would bring its siblings back from their base.
+            # Read them all first, because writing one view would refresh its siblings from their
+            # stale base.
             values = [tensor.clone() for tensor in tensors]
         for tensor, value in zip(tensors, values, strict=True):
             runtime.overwrite(tensor, value)
@@ -245,10 +257,15 @@ def _in_place(context: Context, native: Native, written: Any) -> Any:
 
 
 def _has(binding: str, output: Any) -> bool:
+    """Whether torch_xla has this binding, in its ``_out`` form if there is an output."""
     return hasattr(runtime.bindings(), binding if output is None else f"{binding}_out")
 
 
 def _coalesces(context: Context, is_gap: bool, would_abort: bool) -> bool:
+    """Whether to flatten a list into single calls. Raise if the native call would abort.
+
+    See xla-no-coalesced-reduce-scatter and xla-coalesced-calls-abort.
+    """
     chosen = context.uses(Fallback.XLA_COALESCE, is_gap)
     if would_abort and not chosen:
         raise UnsupportedError(
@@ -259,6 +276,7 @@ def _coalesces(context: Context, is_gap: bool, would_abort: bool) -> bool:
 
 
 def _folds(context: Context, op: str, tensors: list[Tensor]) -> bool:
+    """Whether to run a bitwise op as a sum of bits, since XLA on a CPU takes only bools for it."""
     if op not in fallbacks.BITWISE:
         return False
     if floats := [t.dtype for t in tensors if t.is_floating_point() or t.is_complex()]:
@@ -268,7 +286,11 @@ def _folds(context: Context, op: str, tensors: list[Tensor]) -> bool:
 
 
 def _rescales(context: Context, scale: float, tensors: list[Tensor], is_ignored: bool) -> bool:
-    """torch_xla casts the scale to float32, and then to the tensor's dtype."""
+    """Whether to apply the scale ourselves, because torch_xla would lose it (xla-scale-lost).
+
+    torch_xla casts the scale to float32, and then to the tensor's dtype. ``is_ignored`` says that
+    it would not apply the scale at all, as in a world of one.
+    """
     if scale == 1:
         return False
     is_rounded = torch.tensor(scale, dtype=torch.float32, device="cpu").item() != scale
@@ -287,6 +309,7 @@ def _check_dim(name: str, tensors: list[Tensor], dim: int) -> None:
 
 
 def _check_parts(name: str, tensors: list[Tensor], dim: int, count: int, groups: Any) -> None:
+    """Raise unless ``dim`` of each tensor divides into ``count`` parts, one for each replica."""
     _check_dim(name, tensors, dim)
     members = replica_groups.common_size(groups, runtime.size(), f"xm.{name}")
     if count < 1 or (count != members and not runtime.may_trace_for_others()):
@@ -309,6 +332,7 @@ def check_outputs(tensors: list[Tensor], outputs: Any) -> None:
 
 
 def _result(value: Tensor, source: Tensor, output: Tensor | None) -> Tensor:
+    """Return ``value`` in ``output``, or as a new tensor with ``source``'s ``requires_grad``."""
     if output is not None:
         runtime.overwrite(output, value)
         return output

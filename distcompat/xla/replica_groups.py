@@ -1,4 +1,4 @@
-"""XLA's replica groups: checking them, and completing one group to a list of all. Pure."""
+"""Checks XLA's replica groups, and completes a partial list of them. It needs no torch."""
 
 import operator
 from collections import Counter
@@ -11,7 +11,10 @@ ReplicaGroups = list[list[int]]
 
 
 def checked(groups: Any, size: int | None, what: str) -> ReplicaGroups:
-    """As lists of ints. ``size`` is None where the number of replicas says nothing."""
+    """Return ``groups`` as lists of ints, or raise `GroupsError` if they are not valid.
+
+    ``size`` is the number of replicas, or None to accept any replica number.
+    """
     lists = _as_lists(groups, f"{what}: groups must be a list of lists of replicas")
     if not all(lists):
         raise GroupsError(f"{what}: one of the groups is empty: {_brief(lists)}.")
@@ -20,6 +23,7 @@ def checked(groups: Any, size: int | None, what: str) -> ReplicaGroups:
 
 
 def checked_pairs(pairs: Any, size: int | None) -> ReplicaGroups:
+    """Return a permute's pairs as lists of ints, or raise `GroupsError`."""
     shape = "collective_permute: pairs must be a list of [source, target]"
     lists = _as_lists(pairs, shape)
     if any(len(pair) != 2 for pair in lists):
@@ -30,6 +34,7 @@ def checked_pairs(pairs: Any, size: int | None) -> ReplicaGroups:
 
 
 def common_size(groups: ReplicaGroups, size: int, what: str) -> int:
+    """Return the size that all the groups have, or raise `GroupsError` if they differ."""
     sizes = {len(group) for group in groups} or {size}
     if len(sizes) > 1:
         raise GroupsError(f"{what} needs groups of one size, not {_brief(groups)}.")
@@ -37,9 +42,10 @@ def common_size(groups: ReplicaGroups, size: int, what: str) -> int:
 
 
 def completed(groups: ReplicaGroups, size: int) -> ReplicaGroups:
-    """With a group for every replica, in an order that does not depend on which were given.
+    """Add groups so that every replica is in one.
 
-    So replicas that each know only their own group still compile one graph.
+    The order does not depend on which groups were given. So replicas that each know only their own
+    group still compile the same graph.
     """
     rest = sorted(set(range(size)).difference(*groups))
     if not groups or not rest:
@@ -51,7 +57,10 @@ def completed(groups: ReplicaGroups, size: int) -> ReplicaGroups:
 
 
 def among(created: Sequence[list[int]], own: int, size: int) -> ReplicaGroups:
-    """The groups created in one run with ``created[own]``, if they divide the world."""
+    """Return the run of consecutive groups around ``created[own]`` that partitions the world.
+
+    If there is no such run, complete that one group instead.
+    """
     runs = []
     for first in range(max(0, own - size), own + 1):
         end, taken = first, set[int]()
@@ -62,13 +71,13 @@ def among(created: Sequence[list[int]], own: int, size: int) -> ReplicaGroups:
             runs.append((first, end))
     if not runs:
         return completed([created[own]], size)
-    # Runs overlap where groups of one size follow those of another. An even one is meant.
+    # Runs overlap where groups of one size follow those of another. Prefer a run of equal groups.
     first, end = min(runs, key=lambda run: len({len(group) for group in created[slice(*run)]}))
     return sorted(created[first:end])
 
 
 def to_try(size: int, only_neighbours: bool) -> list[ReplicaGroups]:
-    """Return groups of neighbours and, if they differ, groups of the same size that are spread."""
+    """Return the layouts to test: groups of neighbours, and groups of strided replicas."""
     width = next((width for width in (2, 3, 5, 7) if size % width == 0 and width < size), 1)
     near = [list(range(start, start + width)) for start in range(0, size, width)]
     far = [list(range(start, size, size // width)) for start in range(size // width)]
@@ -76,11 +85,12 @@ def to_try(size: int, only_neighbours: bool) -> list[ReplicaGroups]:
 
 
 def group_of(groups: ReplicaGroups, rank: int, size: int) -> list[int]:
+    """Return the group that contains ``rank``, or all replicas if none does."""
     return next((group for group in groups if rank in group), list(range(size)))
 
 
 def _mesh_of(group: list[int], size: int) -> ReplicaGroups | None:
-    """The groups along the same dimension of a mesh, if the group is a line of one."""
+    """Return all groups along one dimension of a mesh, if ``group`` could be one of them."""
     stride = group[1] - group[0] if len(group) > 1 else 1
     if stride < 1 or size % (stride * len(group)):
         return None

@@ -1,4 +1,4 @@
-"""The one place that knows how torch_xla's runtime differs by release."""
+"""Gives access to torch_xla's runtime, and hides how it differs between releases."""
 
 import collections
 import contextlib
@@ -23,7 +23,7 @@ def xm() -> Any:
 
 
 def bindings() -> Any:
-    """Look a function up at each call: other libraries wrap these."""
+    """Return ``torch_xla._XLAC``. Look functions up at each call, as other libraries wrap them."""
     return sys.modules["torch_xla"]._XLAC
 
 
@@ -32,7 +32,7 @@ def _runtime() -> Any:
 
 
 def kind() -> str:
-    """CPU, TPU, NEURON or another."""
+    """Return the platform that PJRT_DEVICE names: CPU, TPU, NEURON or another."""
     return os.environ.get("PJRT_DEVICE", "").partition("_")[0].upper()
 
 
@@ -45,7 +45,7 @@ def is_replicated() -> bool:
 
 
 def only_compiles() -> bool:
-    """Under neuron_parallel_compile no graph is run, and every result is garbage."""
+    """Whether this is neuron_parallel_compile, where no graph runs and every result is garbage."""
     return os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY", "").lower() not in ("", "0", "false")
 
 
@@ -66,7 +66,10 @@ def may_trace_for_others() -> bool:
 
 
 def size() -> int:
-    """As xm sees it. Asked before replication, torch_xla would cache 1 and never reduce again."""
+    """Return the world size as xm sees it, without letting torch_xla cache a size of 1.
+
+    If asked before its replicas start, torch_xla would cache 1 and never reduce again.
+    """
     runtime = _runtime()
     cached = vars(runtime).get("_WORLD_SIZE", 0)
     found = int(xm().xrt_world_size() if _is_old() else runtime.world_size())
@@ -84,11 +87,12 @@ def _is_old() -> bool:
 
 
 def real_size() -> int:
+    """Return the number of replicas that are really running, whatever xm has cached."""
     return int(_runtime().global_device_count()) if is_replicated() else 1
 
 
 def local_replicas() -> int:
-    """With more than one, each is a thread."""
+    """Return the number of replicas in this process. If there are several, each is a thread."""
     return int(_runtime().addressable_device_count())
 
 
@@ -102,30 +106,33 @@ def end_step() -> None:
 
 
 def must_widen(tensor: Tensor, pin_layout: bool) -> bool:
-    """Whether the CPU will refuse this all-reduce: it cannot do bfloat16 with a pinned layout.
+    """Whether this all-reduce needs float32, as a CPU cannot do bfloat16 with a pinned layout.
 
-    With more replicas than the runtime has, the graph is being traced for another machine.
+    If xm's world is larger than the real one, the graph is being traced for another machine.
     """
     is_refused = pin_layout and tensor.dtype is torch.bfloat16 and kind() == "CPU"
     return is_refused and size() <= real_size()
 
 
 pinning: dict[str, bool] = collections.defaultdict(bool)
-"""By device, how its last all-reduce was made. One graph may not have both kinds."""
+"""Whether each device's last all-reduce had a pinned layout. A graph may not have both kinds."""
 
 between_two: contextvars.ContextVar[bool] = contextvars.ContextVar("between_two", default=False)
-"""Whether this is a send or a recv."""
+"""Whether the permute being traced is a send or a recv, which only two replicas make."""
 
 
 @dataclass(frozen=True)
 class Unrepaired:
-    """xm's collectives, below the wrappers."""
+    """xm's original collectives, without our wrappers."""
 
     originals: Mapping[str, Callable[..., Tensor]]
     pin_layout: bool
 
     def all_reduce(self, op: str, tensors: list[Tensor], groups: ReplicaGroups) -> list[Tensor]:
-        """Not xm's, whose plain form calls the functional op, and so may come back here."""
+        """All-reduce through the binding, and return new tensors.
+
+        ``xm.all_reduce`` is avoided, because its plain form calls the functional op, which we wrap.
+        """
         totals = [t.float() if must_widen(t, self.pin_layout) else t.clone() for t in tensors]
         if totals and (size() > 1 or always_reduces()):
             bindings()._xla_all_reduce_inplace(op, totals, 1.0, groups, self.pin_layout)
@@ -150,7 +157,10 @@ class Unrepaired:
 
 
 def overwrite(target: Tensor, value: Tensor) -> None:
-    """As a collective does: also to a leaf or an inference tensor, and unseen by autograd."""
+    """Write ``value`` to ``target`` as a collective does.
+
+    That works on a leaf or an inference tensor too, and autograd does not see it.
+    """
     if value is target:
         return
     with contextlib.ExitStack() as stack:
@@ -164,12 +174,15 @@ def overwrite(target: Tensor, value: Tensor) -> None:
 
 @contextlib.contextmanager
 def launched(build: Callable[[], Tensor]) -> Iterator[Tensor]:
-    """Start a graph of its own. The user's pending graph and its token stay as they are."""
+    """Trace ``build`` as a separate graph, start it, and yield its result.
+
+    The user's pending graph and its token stay as they are.
+    """
     calls = bindings()
     with _aside():
         result = build()
-        # It holds the inputs. Freeing one waits for the graph, with the GIL that the other
-        # replicas' threads need to start theirs.
+        # Keep the token, which holds the inputs. Freeing an input waits for the graph while holding
+        # the GIL, which the other replicas' threads need to start theirs.
         token = calls._get_all_reduce_token(device())
         if not only_compiles():
             calls._xla_sync_multi([result], [], wait=False, sync_xla_data=True)
@@ -184,6 +197,7 @@ def launched(build: Callable[[], Tensor]) -> Iterator[Tensor]:
 
 @contextlib.contextmanager
 def _aside() -> Iterator[None]:
+    """Trace with a fresh token, lazily and without gradients, and then restore the user's state."""
     calls, here = bindings(), device()
     with contextlib.ExitStack() as stack:
         stack.callback(calls._set_all_reduce_token, here, calls._get_all_reduce_token(here))
@@ -199,5 +213,5 @@ def _aside() -> Iterator[None]:
 
 
 def finished_work(results: list[Tensor]) -> Any:
-    """A lazy call has nothing to wait for."""
+    """Return a completed ``Work``, since a lazy call has nothing to wait for."""
     return sys.modules[BACKEND]._ret_work(results)

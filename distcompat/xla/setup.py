@@ -1,7 +1,7 @@
-"""Set-up on XLA: patch as torch_xla is imported, and probe at the first collective.
+"""Sets distcompat up on XLA: patches torch_xla as it is imported, and probes at the first call.
 
-Never earlier: ``xmp.spawn`` refuses a runtime that has started, and ``xr.initialize_cache`` one
-that has compiled.
+The probe cannot run earlier. ``xmp.spawn`` refuses a runtime that has started, and
+``xr.initialize_cache`` refuses one that has compiled.
 """
 
 import contextlib
@@ -55,6 +55,8 @@ Record = Callable[[Callable[[], Any], Callable[[], Any]], Any]
 
 
 class XlaSetup:
+    """Owns the XLA patches and each replica's plan. It is the wrappers' `context.Hooks`."""
+
     def __init__(
         self,
         ledger: Ledger,
@@ -72,14 +74,20 @@ class XlaSetup:
         self._groups = process_group.GroupPatch(self.meshes, self, lambda: bool(self._native))
         self._native: dict[str, Callable[..., Tensor]] = {}
         self._replicas: dict[tuple[str, int], Knowledge] = {}
-        """By device and number of replicas. One process may hold several replicas, as threads."""
+        """What each replica knows, by device and world size.
+
+        A process may have several replicas.
+        """
         self._with_store: weakref.WeakKeyDictionary[Group, str] = weakref.WeakKeyDictionary()
         """For each default group whose store works, a prefix for keys that no earlier one used."""
         self._has_a_group = False
         self._barriers: dict[int, threading.Barrier] = {}
 
     def patch(self, module: ModuleType) -> None:
-        """xm, or the backend. A failure here must not become that of the user's import."""
+        """Patch xm or the backend's module.
+
+        A failure is a warning, so the user's import succeeds.
+        """
         try:
             with self._ledger.all_or_nothing():
                 (self._patch_model if module.__name__ == MODEL else self._patch_backend)(module)
@@ -90,7 +98,7 @@ class XlaSetup:
         return self._settings().observe
 
     def token_of(self, world: Group) -> str:
-        """Return a text that is the same on a default group's members, and new with each init."""
+        """Return a string that all ranks of a default group share, and is new at each init."""
         return self._with_store.get(world, "")
 
     def is_in_use(self) -> bool:
@@ -98,12 +106,15 @@ class XlaSetup:
         return bool(self._replicas or self._has_a_group or (self._native and runtime.is_spmd()))
 
     def state(self) -> GroupState | None:
-        """This replica's, once it has one."""
+        """Return this replica's state, or None before its first collective."""
         known = self._replicas and self._replicas.get((runtime.device(), runtime.size()))
         return known.state if known else None
 
     def set_up(self, world: Group, timeout: float) -> GroupState:
-        """For a new process group. Until the probe, the catalogue decides."""
+        """Set up a new XLA process group.
+
+        Until the probe has run, the catalogue decides its plan.
+        """
         if not self._native:
             return GroupState(
                 process_groups.backends(world), notes=("Left alone: it is not torch_xla's.",)
@@ -133,6 +144,7 @@ class XlaSetup:
         process_group.patch_new_group(self._ledger, backend, uses)
 
     def context(self, collective: Collective, is_partial: bool) -> Context:
+        """Return the context for a call. The first call probes, and so does the first permute."""
         key = runtime.device(), runtime.size()
         if key not in self._replicas:
             self._replicas[key] = self._first_call(is_partial)
@@ -147,6 +159,7 @@ class XlaSetup:
         return Context(plan, self._registry, self._native, Cell(collective), observes)
 
     def _first_call(self, is_partial: bool) -> Knowledge:
+        """Probe the collectives in subgroups, and report any trouble with the settings."""
         known, problem = self._own_knowledge()
         logs = runtime.rank() == 0
         if self._settings().verify:
@@ -181,7 +194,10 @@ class XlaSetup:
         return Situation("xla", "xla", versions.versions_for(["xla"]))
 
     def _check_in(self, world: Group, timeout: float) -> None:
-        """Name a rank that lacks the import, which a graph that waits for it cannot."""
+        """Meet the other ranks through the store, to name any that runs without distcompat.
+
+        The probe's graph would only hang waiting for such a rank.
+        """
         store = process_groups.store(world)
         if runtime.local_replicas() > 1 and not process_groups.is_in_process(store):
             return  # The threads share one connection to the store, which a wait would block.
@@ -196,9 +212,11 @@ class XlaSetup:
         self._with_store[world] = consensus.name
 
     def _learn(self, known: Knowledge, cells: Sequence[Cell], is_partial: bool) -> None:
+        """Probe these cells if that is possible, update the plan, and log what has changed."""
         logs, timeout = runtime.rank() == 0, self._settings().timeout or _DEFAULT_TIMEOUT
         skipped = self._obstacle() or self._absence(cells[0], is_partial, timeout)
-        # Under neuron_parallel_compile, so that the real run finds the graph compiled.
+        # Under neuron_parallel_compile, build the probe's graph anyway, so that the real run finds
+        # it compiled.
         compiles = runtime.only_compiles() and runtime.real_size() > 1 and self._settings().probe
         if not skipped or compiles:
             try:
@@ -223,7 +241,10 @@ class XlaSetup:
         known.state = GroupState({"xla": "xla"}, {"xla": plan}, notes, observes=observes)
 
     def _absence(self, topic: Cell, is_partial: bool, timeout: float) -> str:
-        """Why not every replica will run the probe's graph, which would then never end."""
+        """Return why not every replica will run the probe's graph, or "" if all will.
+
+        A graph that some replica does not run would never end.
+        """
         world, wants_probe = process_groups.default_group(), self._settings().probe
         if world is not None and world in self._with_store:
             wait = min(timeout, _PARTIAL_TIMEOUT) if is_partial else timeout
@@ -244,7 +265,7 @@ class XlaSetup:
         return ""
 
     def _obstacle(self) -> str:
-        """Why there can be no probe. It is the same on every replica."""
+        """Return why there can be no probe, or "". The answer is the same on every replica."""
         size = runtime.real_size()
         if runtime.size() == 1 < size:
             self._warn(
@@ -262,6 +283,7 @@ class XlaSetup:
         return ""
 
     def _threads_meet(self, size: int, timeout: float) -> bool:
+        """Wait for a thread of every replica in this process, and return whether all came."""
         barrier = self._barriers.setdefault(size, threading.Barrier(size))
         with contextlib.suppress(threading.BrokenBarrierError):
             barrier.wait(min(timeout, _THREAD_TIMEOUT) if threading.active_count() > 1 else 0)
@@ -269,6 +291,7 @@ class XlaSetup:
         return False
 
     def _probe(self, known: Knowledge, cells: Sequence[Cell], timeout: float) -> None:
+        """Run the trials for these cells, natively and by fallback, and store the verdicts."""
         size, skip_risky = runtime.size(), runtime.kind() == "NEURON"
         native = runtime.Unrepaired(self._native, pin_layout=False)
         natively = functools.partial(_natively, native)
@@ -299,6 +322,8 @@ class XlaSetup:
         known.failing |= failing
 
     def _execute(self, build: Callable[[], Tensor], timeout: float) -> list[float]:
+        """Run the probe's graph and return its numbers. Raise if it does not finish in time."""
+
         def read(result: Tensor) -> list[float] | RuntimeError:
             try:
                 return list(result.cpu().tolist())

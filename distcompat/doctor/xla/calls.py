@@ -1,6 +1,6 @@
-"""Tracing one of the sweep's calls with ``xm``.
+"""Traces one of the sweep's calls with ``xm``.
 
-It needs only torch, because the reproducer carries a copy of its text.
+This module imports only torch, because the reproducer script includes a copy of its text.
 """
 
 from typing import Any
@@ -9,7 +9,10 @@ from torch import Tensor
 
 
 def traced(xm: Any, collective: str, tensor: Tensor, groups: list[list[int]], count: int) -> Any:
-    """Return a call's result on a flat tensor, among ``count`` replicas. No groups mean all."""
+    """Trace a call on a flat tensor in groups of ``count`` replicas, and return its result.
+
+    Empty ``groups`` means all replicas.
+    """
     given = groups or None
     if collective == "all_reduce":
         result = xm.all_reduce("sum", tensor, groups=given, pin_layout=False)

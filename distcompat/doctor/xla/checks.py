@@ -1,4 +1,4 @@
-"""The stages on XLA, for one process's replicas. This runs only in the doctor's child."""
+"""Runs the doctor's stages on one process's XLA replicas, in the doctor's child process only."""
 
 import contextlib
 import functools
@@ -33,13 +33,15 @@ from distcompat.xla import launch, runtime
 
 _TIMED_ELEMENTS, _TIMED_STEPS, _SLEEP = 1 << 16, 10, 0.005
 _CALLS_IN_A_STEP = 16
-"""One call would be lost in the time that it takes to launch a graph."""
+"""Calls in each timed graph. The time of one would be lost in the time to launch the graph."""
 _NO_DEVICE = "torch_xla has a plugin for a TPU or for Neuron, and has found no such device."
 
 Data = dict[str, Any]
 
 
 class ReplicaChecks:
+    """The doctor's stages on XLA. ``say`` sends a message to the supervising process."""
+
     def __init__(self, task: Task, say: Callable[..., None]) -> None:
         self._task, self._say = task, say
         self._versions = versions.all_versions(["xla"])
@@ -56,10 +58,11 @@ class ReplicaChecks:
         if is_old and runtime.kind() == "CPU" and os.environ.get("CPU_NUM_DEVICES") != "1":
             raise SettingsError("torch_xla 2.1 cannot run several replicas on a CPU")
         self._stock = SimpleNamespace(**vars(runtime.xm()))
-        """xm as it is before distcompat is turned on."""
+        """A copy of xm's functions from before distcompat is turned on."""
         self._wrong: list[sweep.Case] = []
 
     def facts(self) -> Data:
+        """Describe the backend and the platform, before any device is opened."""
         is_misplaced = runtime.kind() == "CPU" and not self._has_asked_for_the_cpu
         return {
             "backend": "xla",
@@ -68,10 +71,11 @@ class ReplicaChecks:
             "versions": self._versions,
             "ranks": self._local_processes,
             "no_device": _NO_DEVICE if is_misplaced else "",
-            "has_store": True,  # So it can be started again after a crash.
+            "has_store": True,  # So that it can be started again after a crash.
         }
 
     def stages(self) -> list[tuple[str, Callable[[], Data]]]:
+        """Return the stages that are still to run, each with its function."""
         everything = [
             (Stage.RENDEZVOUS, self._meet),
             (Stage.WITHIN, _skipping("on XLA, the rendezvous has made the first call")),
@@ -85,6 +89,7 @@ class ReplicaChecks:
         return [stage for stage in everything if stage[0] not in self._task.done]
 
     def _meet(self) -> Data:
+        """Start the replicas, and count the replicas and hosts with a first collective."""
         self._replicas = replicas = launch.Replicas(self._local_rank, self._local_processes)
         wanted = int(os.environ["WORLD_SIZE"])
         if not self._task.is_local and replicas.processes != wanted:
@@ -102,6 +107,7 @@ class ReplicaChecks:
         }
 
     def _sweep(self) -> Data:
+        """Run the sweep on stock torch_xla, until it is done or half the time is gone."""
         task, left = self._task, self._task.deadline - time.monotonic()
         end = time.monotonic() + left / 2  # The probe and the timing must compile too.
         sweeper = self._sweeper(self._stock)
@@ -134,7 +140,7 @@ class ReplicaChecks:
         return sweep.Sweeper(self._replicas, xm, self._task.repeats, left_out)
 
     def _probe(self) -> Data:
-        """Turn distcompat on, and try again what the sweep has found wrong in subgroups."""
+        """Turn distcompat on, and run again the cases that the sweep found wrong in subgroups."""
         if self._replicas.size == 1:
             raise Skip("there is one replica")
         logging.getLogger("distcompat").disabled = True
@@ -151,7 +157,7 @@ class ReplicaChecks:
         return probe_check.outcome("xla", []) | {"repaired_in_subgroups": repaired}
 
     def _start_the_probe(self) -> None:
-        """A job's first permute runs all of it. The permute itself is never run."""
+        """Make the whole probe run, by tracing a first permute. The permute itself never runs."""
         with contextlib.suppress(UnsupportedError):
             traced(runtime.xm(), "permute", torch.zeros(1).to(runtime.device()), [], self._size)
         runtime.end_step()
@@ -165,7 +171,7 @@ class ReplicaChecks:
         return {**timings[0], "replicas": timings}
 
     def _time_one(self) -> Data:
-        """Time stock calls in turns, beside a step that has none. All is in milliseconds."""
+        """Time stock collectives on this replica, against a step that has none, in milliseconds."""
         steps: dict[str, list[float]] = {"all_reduce": [], "permute": [], "": []}
         pauses, given = [], torch.zeros(_TIMED_ELEMENTS)
         for _ in range(1 + _TIMED_STEPS):  # The first compiles.

@@ -35,6 +35,7 @@ class Case(NamedTuple):
 
 
 def errors(case: Case, groups: list[list[int]], rank: int, run: Callable[..., Tensor]) -> str:
+    """Run one case on this replica, and describe its wrong values. Return "" if there are none."""
     members = next((group for group in groups if rank in group), list(range(RANKS)))
     place = members.index(rank), len(members), torch.device("cpu")
     values = Values(getattr(torch, case.dtype), case.op, *place)
@@ -55,7 +56,10 @@ def errors(case: Case, groups: list[list[int]], rank: int, run: Callable[..., Te
 
 
 def check(together: Any = None) -> bool:
-    """Return whether this replica has every case right. ``together``: the threads' barrier."""
+    """Return whether this replica gets every case right.
+
+    ``together`` is a barrier, for when the replicas are threads of one process.
+    """
     xm: Any = importlib.import_module("torch_xla.core.xla_model")
     runtime: Any = importlib.import_module("torch_xla.runtime")
     for name in MODULES:

@@ -1,4 +1,4 @@
-"""Whether the doctor should check XLA, and the variables that its child then needs. Pure."""
+"""Decides whether the doctor should check XLA, and which variables its child process needs."""
 
 from collections.abc import Mapping
 
@@ -8,11 +8,11 @@ from distcompat.environment.versions import Versions
 from distcompat.faults.traits import traits_of
 
 TIMEOUT = 600
-"""The default on an accelerator, in seconds. A run has some 55 compiles, of seconds each."""
+"""The default timeout on an accelerator, in seconds. A run compiles dozens of graphs."""
 MAX_SIZE_ON_A_CPU = 4 << 20
-"""The default there, since all replicas share one process's memory and its cores."""
+"""The default largest tensor on a CPU, where all replicas share one process's memory and cores."""
 _REPLICAS_ON_A_CPU = 4
-"""The fewest that have subgroups."""
+"""The default number of replicas on a CPU: the fewest that can form subgroups of two."""
 _ROUND_FLOAT32 = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_FP16", "XLA_DOWNCAST_FP16")
 
 
@@ -28,7 +28,10 @@ def has_an_accelerator(versions: Versions, env: Mapping[str, str]) -> bool:
 
 
 def for_the_child(versions: Versions, env: Mapping[str, str], nproc: int | None) -> dict[str, str]:
-    """Return its environment. The sweep's values are exact only if float32 stays float32."""
+    """Return the environment for the doctor's child process.
+
+    Variables that narrow float32 are removed, because the sweep's values would not stay exact.
+    """
     found = {name: value for name, value in env.items() if name not in _ROUND_FLOAT32}
     if has_an_accelerator(versions, env):
         return found | ({"NEURONCORE_NUM_DEVICES": str(nproc)} if nproc else {})

@@ -1,4 +1,4 @@
-"""One replica's part in the sweep on XLA. Each row is a compile, so there are few sizes."""
+"""Runs one replica's part of the sweep on XLA. Each row is a compile, so there are few sizes."""
 
 import math
 import statistics
@@ -28,17 +28,19 @@ _CELLS = [
     for cell in table.CELLS
     if cell.op in (Op.SUM, None) and cell.collective is not Collective.BROADCAST
 ]
-"""XLA has no AVG, and builds its broadcast from an all-reduce."""
+"""The cells to sweep. XLA has no AVG, and builds its broadcast from an all-reduce."""
 _REPEATS = 2
 _CPU = torch.device("cpu")
 
 
 class Case(NamedTuple):
+    """One collective at one size. ``members`` is the number of replicas in each group."""
+
     cell: Cell
     part: int
     """Elements in each replica's part."""
     layouts: list[ReplicaGroups]
-    """The lists of groups that one graph tries. An empty list is the world."""
+    """The lists of groups that one graph tries. An empty list means all replicas."""
     members: int
 
     @property
@@ -70,9 +72,11 @@ def cases(max_size: int, size: int, only_neighbours: bool) -> Iterator[Case]:
 
 @dataclass
 class Sweeper:
+    """Runs cases on a replica, and combines all replicas' results into rows."""
+
     replicas: Replicas
     xm: Any
-    """Stock collectives, or repaired ones."""
+    """The module whose collectives are tried: the stock ones, or the repaired ones."""
     repeats: int | None
     left_out: list[Kind]
 
@@ -92,6 +96,7 @@ class Sweeper:
         return _row(case, readings), all(numbers[0] for numbers in told)
 
     def _call(self, case: Case, number: int, tally: "_Tally") -> None:
+        """Run a case once, with the values for repeat ``number``, and add it to the tally."""
         pairs = [self._tensors(case, groups, number) for groups in case.layouts]
 
         def trace(inputs: Tensor) -> list[Tensor]:
@@ -113,7 +118,7 @@ class Sweeper:
 
 
 class _Tally:
-    """One replica's calls of one case. Only numbers can go to the other replicas."""
+    """The results of one replica's calls of one case."""
 
     _EXAMPLE = struct.Struct("iff")
 
@@ -136,6 +141,7 @@ class _Tally:
             self._wrong_values += int(is_wrong.sum())
 
     def as_numbers(self) -> list[int]:
+        """Encode the tally as int32 values, since only numbers can be sent to other replicas."""
         times = self._times[1:] or self._times or [0.0]  # The first call also compiles.
         micros = [round(1e6 * seconds) for seconds in (statistics.median(times), min(times))]
         counts = [bool(self.refused), len(self._times), self._wrong_calls, self._wrong_values]
@@ -143,7 +149,7 @@ class _Tally:
         return [*(min(number, (1 << 31) - 1) for number in (*counts, *micros)), *example]
 
     def reading_of(self, numbers: list[int]) -> Reading:
-        """Read any replica's `as_numbers`. An error's text is this replica's own."""
+        """Decode any replica's `as_numbers`. An error's text is taken from this replica."""
         has_raised, calls, wrong_calls, wrong_values, median, best, *packed = numbers
         at, got, right = self._EXAMPLE.unpack(struct.pack("iii", *packed))
         example = f"element {at} is {got:.8g}, expected {right:.8g}" if wrong_calls else ""
@@ -156,5 +162,5 @@ def _row(case: Case, readings: dict[int, Reading]) -> Row:
     row = schedule.row_of(case.cell, case.part, readings)
     if not case.is_in_subgroups:
         return row
-    # Its graph has several calls, so its time is no call's.
+    # The graph has several calls, so its time is not that of any one of them.
     return replace(row, bytes=case.kind.size, time_us=None, best_us=None, bus_gb_per_s=None)
