@@ -166,9 +166,9 @@ def _kind(collective: Collective, user_type: type) -> tuple[Any, tuple[str, ...]
     if user_type is NoneType:
         return kind, ()
     # A backend may refuse the config of another collective, such as an algorithm that it lacks.
-    names = (
-        ("timeout", "asyncOp", "config") if issubclass(user_type, kind) else ("timeout", "asyncOp")
-    )
+    names = ["timeout", "asyncOp"]
+    if issubclass(user_type, kind):
+        names.append("config")
     return kind, tuple(name for name in names if hasattr(kind, name))
 
 

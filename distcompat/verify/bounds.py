@@ -104,13 +104,10 @@ def of_weighted_sums(
     So by Hoeffding's inequality, their weighted sum is within `_DEVIATIONS` times that norm.
     """
     sums, norms, largest = tables
-    own_error = shape.additions * unit_roundoff(sum_dtype) + len(sums) * unit_roundoff(
-        torch.float64
-    )
+    roundoff = unit_roundoff(sum_dtype)
+    own_error = shape.additions * roundoff + len(sums) * unit_roundoff(torch.float64)
     # A norm is itself rounded, and the squares in it may underflow.
-    usual = (
-        norms / shape.roots * (1 + (shape.run_length + shape.additions) * unit_roundoff(sum_dtype))
-    )
+    usual = norms / shape.roots * (1 + (shape.run_length + shape.additions) * roundoff)
     usual += math.sqrt(torch.finfo(sum_dtype).tiny)
     each = _of_sum(op, dtype, usual, factors, extra=0 if op is Op.SUM else _EXTRA_ROUNDINGS)
     assert each.terms is not None

@@ -91,13 +91,13 @@ class Collectives:
             return tensor.to(torch.float32 if tensor.is_floating_point() else torch.int32)
         return tensor
 
-    def _outcome(self, total: Tensor, like: Tensor) -> Tensor:
+    def _outcome(self, total: Tensor, original: Tensor) -> Tensor:
         """Turn the sum of what `_operand` prepared into the op's result, in the input's dtype."""
         if self.op is Op.BXOR:
-            return fallbacks.from_bits("xor", total, len(self.members), like.dtype)
+            return fallbacks.from_bits("xor", total, len(self.members), original.dtype)
         if self.op is not Op.AVG:
             return total
-        return fallbacks.divided(total, len(self.members)).to(like.dtype)
+        return fallbacks.divided(total, len(self.members)).to(original.dtype)
 
 
 def run(call: Call, using: Collectives) -> None:
@@ -127,8 +127,10 @@ def _values(call: Call, using: Collectives) -> list[Tensor]:
         case Collective.REDUCE_SCATTER:
             return _trimmed(using.reduce_scatter([_padded(inputs)])[0], call.outputs)
         case Collective.SCATTER:
-            like = call.outputs[0]
-            zeros = (torch.zeros_like(like, device="cpu").to(like.device) for _ in using.members)
+            own_part = call.outputs[0]
+            zeros = (
+                torch.zeros_like(own_part, device="cpu").to(own_part.device) for _ in using.members
+            )
             return using.reduce_scatter([_padded(inputs or list(zeros))])
         case Collective.ALL_GATHER_TENSOR:
             return using.all_gather(inputs)

@@ -34,12 +34,12 @@ class Native(Protocol):
     def all_to_all(self, tensor: Tensor) -> Tensor: ...
 
 
-def data(values: Sequence[Any], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def data(values: Sequence[Any], tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Put ``values`` on a tensor's device as data, so that they do not change the graph.
 
     Pass a list and never a scalar, because torch_xla compiles a scalar 0 or 1 into the graph.
     """
-    return torch.tensor(values, dtype=dtype, device="cpu").to(like.device)
+    return torch.tensor(values, dtype=dtype, device="cpu").to(tensor.device)
 
 
 def either(condition: bool, one: Tensor, other: Tensor) -> Tensor:
@@ -57,8 +57,10 @@ def scaled(tensor: Tensor, scale: float) -> Tensor:
 
     Integer results round towards zero.
     """
-    if scale == 1 or tensor.is_floating_point() or tensor.is_complex():
-        return tensor if scale == 1 else tensor * scale
+    if scale == 1:
+        return tensor
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor * scale
     if scale and round(1 / scale) and math.isclose(scale * round(1 / scale), 1):
         return divided(tensor, round(1 / scale))
     return (tensor.double() * scale).to(tensor.dtype)
@@ -75,14 +77,12 @@ def divided(tensor: Tensor, divisor: int) -> Tensor:
     by = data([abs(divisor)], whole, whole.dtype).reshape(())
     size, quotient = whole.abs(), torch.zeros_like(whole)
     for _ in range(whole.element_size() // 3 + 1):  # Each pass gets 24 more bits right.
-        quotient = quotient + torch.div(size - quotient * by, by, rounding_mode="trunc").to(
-            whole.dtype
-        )
+        correction = torch.div(size - quotient * by, by, rounding_mode="trunc")
+        quotient = quotient + correction.to(whole.dtype)
     rest = size - quotient * by
     quotient = quotient + (rest >= by).to(whole.dtype) - (rest < 0).to(whole.dtype)
-    return torch.where(whole < 0 if divisor > 0 else whole > 0, -quotient, quotient).to(
-        tensor.dtype
-    )
+    is_negative = whole < 0 if divisor > 0 else whole > 0
+    return torch.where(is_negative, -quotient, quotient).to(tensor.dtype)
 
 
 @dataclass(frozen=True)
@@ -240,11 +240,12 @@ def from_bits(op: str, counts: Tensor, members: int, dtype: torch.dtype) -> Tens
     return torch.where(is_set, places, torch.zeros_like(places)).sum(-1).to(dtype)
 
 
-def _places(like: Tensor, dtype: torch.dtype) -> Tensor:
+def _places(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Return the value of each bit of ``dtype``, on a tensor's device."""
     places = [1 << bit for bit in range(1 if dtype is torch.bool else 8 * dtype.itemsize)]
-    places[-1] *= -1 if dtype.is_signed else 1
-    return data(places, like, dtype)
+    if dtype.is_signed:
+        places[-1] *= -1
+    return data(places, tensor, dtype)
 
 
 def coalesced_reduce_scatter(
@@ -346,16 +347,16 @@ def _bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
-def _identity(op: str, like: Tensor) -> Tensor:
+def _identity(op: str, tensor: Tensor) -> Tensor:
     """Return the value that ``op`` ignores, as a 1x1 tensor of the given tensor's dtype."""
     value: float = op in ("mul", "and", "min")
-    if like.dtype is not torch.bool and op in ("min", "max", "and"):
-        if like.is_floating_point():
+    if tensor.dtype is not torch.bool and op in ("min", "max", "and"):
+        if tensor.is_floating_point():
             value = math.inf if op == "min" else -math.inf
         else:
-            info = torch.iinfo(like.dtype)
+            info = torch.iinfo(tensor.dtype)
             value = {"min": info.max, "max": info.min, "and": -1 if info.min else info.max}[op]
-    return like.new_full((1, 1), value)
+    return tensor.new_full((1, 1), value)
 
 
 def _parted(tensor: Tensor, dim: int, count: int) -> Tensor:

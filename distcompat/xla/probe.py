@@ -78,7 +78,8 @@ def trials(size: int, implementation: Implementation, skip_risky: bool) -> Itera
     all-to-all (neuron-all-to-all-compile-error).
     """
     layouts = replica_groups.to_try(size, skip_risky)
-    for cell in GROUPED[:-1] if skip_risky else GROUPED:
+    cells = [cell for cell in GROUPED if not (skip_risky and cell == ALL_TO_ALL)]
+    for cell in cells:
         for groups in layouts:
             yield ReplicaTrial(cell, groups, implementation)
     if len(layouts[0]) < size:

@@ -238,8 +238,9 @@ def _on_plain_tensors(call: Call) -> Call:
 
     def plain(tensor: Tensor) -> Tensor:
         copy = tensor.detach()
-        is_listed = call.collective is Collective.SCATTER
-        return (copy.reshape(call.outputs[0].shape) if is_listed else copy).clone()
+        if call.collective is Collective.SCATTER:
+            copy = copy.reshape(call.outputs[0].shape)
+        return copy.clone()
 
     return layout.mapped(call, plain).but(input_splits=(), output_splits=())
 

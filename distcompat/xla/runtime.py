@@ -102,7 +102,10 @@ def device() -> str:
 
 def end_step() -> None:
     package = sys.modules["torch_xla"]
-    package.sync() if hasattr(package, "sync") else xm().mark_step()
+    if hasattr(package, "sync"):
+        package.sync()
+    else:
+        xm().mark_step()
 
 
 def must_widen(tensor: Tensor, pin_layout: bool) -> bool:

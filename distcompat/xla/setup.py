@@ -90,7 +90,10 @@ class XlaSetup:
         """
         try:
             with self._ledger.all_or_nothing():
-                (self._patch_model if module.__name__ == MODEL else self._patch_backend)(module)
+                if module.__name__ == MODEL:
+                    self._patch_model(module)
+                else:
+                    self._patch_backend(module)
         except Exception as error:
             self._warn(f"{module.__name__} is not repaired ({summarize(error)}).", None)
 
@@ -233,11 +236,13 @@ class XlaSetup:
         withdrawn = frozenset(
             (cell, fallback_for(cell)) for cell in known.failing if plan.verdicts[cell].is_gap
         )
-        told = list(announcements(ProbeResult(known.measured, withdrawn, 0, known.skipped), plan))
-        for level, message in told:
+        notices = list(
+            announcements(ProbeResult(known.measured, withdrawn, 0, known.skipped), plan)
+        )
+        for level, message in notices:
             if logs and message not in known.state.notes:
                 logger.log(level, "distcompat: %s", message)
-        notes, observes = tuple(text for _, text in told), known.votes.observes
+        notes, observes = tuple(text for _, text in notices), known.votes.observes
         known.state = GroupState({"xla": "xla"}, {"xla": plan}, notes, observes=observes)
 
     def _absence(self, topic: Cell, is_partial: bool, timeout: float) -> str:
@@ -315,9 +320,10 @@ class XlaSetup:
         failing = {c for c, v in probe.by_cell(batch, verdicts, by_fallback).items() if v.is_gap}
         if measured.get(probe.ALL_TO_ALL, NATIVE).status is Status.REFUSED:
             # Then its fallback is built on all_gather's, and not on an all_to_all over the world.
-            failing = failing - {probe.ALL_TO_ALL} | (
-                {probe.ALL_TO_ALL} if probe.ALL_GATHER in failing else set()
-            )
+            if probe.ALL_GATHER in failing:
+                failing.add(probe.ALL_TO_ALL)
+            else:
+                failing.discard(probe.ALL_TO_ALL)
         known.measured |= measured | {SUM: NATIVE}
         known.failing |= failing
 

@@ -123,7 +123,8 @@ class ReplicaChecks:
                 self._say(kind="calling", call=None)
             if case.is_in_subgroups:
                 in_subgroups.append(row)
-                self._wrong += [case] if row.wrong_calls else []
+                if row.wrong_calls:
+                    self._wrong.append(case)
             elif self._rank == 0:
                 self._say(kind="rows", rows=[asdict(row)])
             if not has_time:
@@ -150,9 +151,8 @@ class ReplicaChecks:
         is_right: dict[Cell, bool] = {}
         for case in self._wrong:
             (row, _), *_ = self._replicas.on_each(functools.partial(sweeper.row, case, bool))
-            is_right[case.cell] = is_right.get(case.cell, True) and not (
-                row.wrong_calls or row.refused
-            )
+            has_failed = row.wrong_calls or row.refused
+            is_right[case.cell] = is_right.get(case.cell, True) and not has_failed
         repaired = [cell for cell, is_so in is_right.items() if is_so]
         return probe_check.outcome("xla", []) | {"repaired_in_subgroups": repaired}
 

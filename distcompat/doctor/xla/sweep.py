@@ -51,7 +51,8 @@ class Case(NamedTuple):
     def kind(self) -> Kind:
         size = table.bytes_of(self.cell, self.part, self.members)
         names = [str(part or "") for part in self.cell[:3]]
-        return Kind._make([*names, "subgroup" * self.is_in_subgroups, size])
+        trait = "subgroup" if self.is_in_subgroups else ""
+        return Kind._make([*names, trait, size])
 
 
 def cases(max_size: int, size: int, only_neighbours: bool) -> Iterator[Case]:
@@ -85,15 +86,16 @@ class Sweeper:
         own = _Tally()
         if any(lost.covers(case.kind) for lost in self.left_out):
             own.refused = LEFT_OUT
-        for number in range(0 if own.refused else 1 + (self.repeats or _REPEATS)):
+        calls = 0 if own.refused else 1 + (self.repeats or _REPEATS)
+        for number in range(calls):
             try:
                 self._call(case, number, own)
             except Exception as error:
                 own.refused = summarize(error)
                 break
-        told = self.replicas.exchange([has_time(), *own.as_numbers()])
-        readings = {rank: own.reading_of(numbers[1:]) for rank, numbers in enumerate(told)}
-        return _row(case, readings), all(numbers[0] for numbers in told)
+        by_replica = self.replicas.exchange([has_time(), *own.as_numbers()])
+        readings = {rank: own.reading_of(numbers[1:]) for rank, numbers in enumerate(by_replica)}
+        return _row(case, readings), all(numbers[0] for numbers in by_replica)
 
     def _call(self, case: Case, number: int, tally: "_Tally") -> None:
         """Run a case once, with the values for repeat ``number``, and add it to the tally."""
