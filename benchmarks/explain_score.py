@@ -45,7 +45,7 @@ def main():
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     labels = read_toml(Path(__file__).with_suffix(".toml"))["message"]
-    outcomes = Counter()
+    outcomes, at_first = Counter(), Counter()
     for label in labels:
         file = folder / file_name(label["address"])
         if not file.is_file():
@@ -53,13 +53,14 @@ def main():
             continue
         outcome, ids = judge(file.read_text(encoding="utf-8", errors="replace"), label)
         outcomes[outcome] += 1
-        if outcome != RIGHT:
-            print(f"{outcome}: {label['address']} {' '.join(ids)}")
+        at_first[label["scored"]] += 1
+        if {outcome, label["scored"]} != {RIGHT}:
+            print(f"{outcome} (at first: {label['scored']}): {label['address']}", *ids)
     if not outcomes:
         sys.exit(f"{folder} has none of the messages.")
     print(f"\nScored {outcomes.total()} of {len(labels)} messages.")
     for outcome in (RIGHT, ONLY_THE_MEANING, NO_ANSWER, WRONG):
-        print(f"{outcome}: {outcomes[outcome]}")
+        print(f"{outcome}: {outcomes[outcome]} (at first: {at_first[outcome]})")
 
 
 if __name__ == "__main__":

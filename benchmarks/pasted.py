@@ -63,7 +63,10 @@ def write(path, mebibytes, part):
 
 
 def measure(command, path):
-    """Through a small parent, since a child's peak memory starts at that of its parent."""
+    """Return a command's CPU time and peak memory.
+
+    The command runs under a small parent, since a child's peak memory starts at its parent's.
+    """
     usage = (
         "import os, subprocess, sys\n"
         "usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL).pid, 0)[2]\n"

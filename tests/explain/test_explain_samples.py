@@ -76,6 +76,8 @@ TRAPPED = "RuntimeError: CUDA error: unspecified launch failure"
         ("NET/OFI Unable to register memory (type = 2). RC: -22", "efa-gpu-memory-refused"),
         ("NET/OFI Unable to register memory (type = 2). RC: -12", "nccl-ib-memory-lock"),
         ("TPU initialization failed: open(/dev/vfio/0): Device or resource busy", "tpu-busy"),
+        ("nvshmem/init.cu:9: non-zero status: 7 building transport map failed", "nvshmem-error"),
+        ("bootstrap_uid.cpp:99: Message truncated : received 58 bytes instead of 8", None),
         ("ServerArgs(deepep_mode='auto', watchdog_timeout=300)", None),
         ("NCCL INFO socketPollConnect: connect returned Connection refused, retrying", None),
         ("WARNING:root:Unsupported nprocs (2), ignoring...", None),
