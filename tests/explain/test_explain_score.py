@@ -18,10 +18,10 @@ LABELS = known.read_toml(ROOT / "benchmarks" / "explain_score.toml")["message"]
 
 
 def test_the_score_is_the_sum_of_the_labels():
-    rows = re.findall(r"^\| ([A-Z][a-z ]+) \| (\d+) \|", PAGE, re.M)
-    assert {outcome: int(count) for outcome, count in rows} == Counter(
-        label["scored"] for label in LABELS
-    )
+    section = PAGE.partition("### How often it is right")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| ([\w ]+) \| (\d+) \|", section, re.M)
+    scored = Counter(label["scored"] for label in LABELS)
+    assert {outcome: int(count) for outcome, count in rows} == scored
 
 
 def test_no_scored_thread_is_a_source_and_every_label_has_real_ids():
