@@ -31,6 +31,11 @@ def run(function, size, *args, **keywords):
     return ranks.run(_checked, size, function, args, **keywords)
 
 
+def on_ranks(size, **keywords):
+    """Decorate a test as `ranks.on_ranks` does, with the checks of this module's `run`."""
+    return ranks.on_ranks(size, run=run, **keywords)
+
+
 def _checked(rank, function, args):
     if REAL_DEVICE:
         return function(rank, *args)

@@ -26,6 +26,11 @@ def run(function, size, *args, shared=(), **keywords):
     return ranks.run(_checked, size, function, args, shared, **keywords)
 
 
+def on_ranks(size, **keywords):
+    """Decorate a test as `ranks.on_ranks` does, with the checks of this module's `run`."""
+    return ranks.on_ranks(size, run=run, **keywords)
+
+
 def _checked(rank, function, args, shared):
     try:
         result = function(rank, *args)

@@ -5,7 +5,9 @@ The processes are forked from a server that has imported torch, so starting them
 
 import contextlib
 import faulthandler
+import functools
 import gc
+import inspect
 import logging
 import multiprocessing
 import os
@@ -16,9 +18,11 @@ import threading
 import time
 import traceback
 from datetime import timedelta
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -30,85 +34,159 @@ import distcompat
 TORCH = Version(torch.__version__).release[:2]
 ROOT = Path(__file__).parents[2]
 SUPPORT = Path(__file__).parent
+DEADLINE = 90
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "pytest",
-        "torch.distributed.fsdp",
-        "torch.distributed.tensor",
-        "torch._dynamo",
-        "torch.distributed.checkpoint",
-        "distcompat.groups.setup",
-        "distcompat.api.report",
-    ]
-)
+_context.set_forkserver_preload(["rank_server"])
 
 
 def needs_torch(*release):
     return pytest.mark.skipif(release > TORCH, reason=f"needs torch {release[0]}.{release[1]}")
 
 
-def run(function, size, *args, deadline=90, env=None, lost=(), until=None):
-    """What ``function(rank, *args)`` returns on each rank. Ranks in ``lost`` need not return.
+def run(function, size, *args, deadline=DEADLINE, env=None, lost=(), until=None):
+    """Return what ``function(rank, *args)`` returns on each of ``size`` new ranks.
 
-    With ``until``, the ranks are ended as soon as that returns true, and none need return.
+    Ranks in ``lost`` need not return. With ``until``, the ranks are ended as soon as that returns
+    true, and none need return.
     """
-    # As under torchrun, the launcher hosts the store.
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    variables = {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(store.port),
-        "WORLD_SIZE": str(size),
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
-        "TORCHELASTIC_RESTART_COUNT": "0",
-        **(env or {}),
-    }
-    pipes = [_context.Pipe() for _ in range(size)]
-    processes = [
-        _context.Process(target=_main, args=(function, rank, args, variables, pipes[rank][1]))
-        for rank in range(size)
-    ]
-    results = [None] * size
+    with contextlib.closing(_Ranks(size, env)) as ranks:
+        return ranks.call(function, args, deadline, lost, until)
+
+
+def on_ranks(size, run=run, **keywords):
+    """Decorate a test, so that its body runs on each of ``size`` new ranks.
+
+    The test's first parameter is ``rank``. The others are pytest's parameters and fixtures, whose
+    values must pickle. ``size`` may be the name of one of them. The keywords are those of `run`.
+    """
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(**arguments):
+            run(_body_of, arguments.get(size, size), test, arguments, **keywords)
+
+        rank, *others = inspect.signature(body).parameters.values()
+        if rank.name != "rank":
+            raise TypeError(f"the first parameter of {body.__name__} must be rank")
+        test.__signature__ = inspect.Signature(others)
+        return test
+
+    return decorate
+
+
+def on_shared_ranks(size, deadline=DEADLINE):
+    """Decorate a test as `on_ranks` does, but reuse ranks on which `init` has been called.
+
+    This saves the rendezvous and the probe. The tests of one file share the ranks, so such a test
+    must only check values: it may not count fallbacks, change settings or leave calls in flight.
+    """
+    return on_ranks(size, run=_run_on_shared, deadline=deadline)
+
+
+def _body_of(rank, test, arguments):
+    test.__wrapped__(rank, **arguments)
+
+
+_shared = {}
+
+
+def _run_on_shared(function, size, *args, deadline):
     try:
-        for process, (_, theirs) in zip(processes, pipes, strict=True):
-            process.start()
-            theirs.close()
-        waiting = {pipes[rank][0]: rank for rank in range(size) if rank not in lost}
+        if size not in _shared:
+            _shared[size] = _Ranks(size)
+            _shared[size].call(_init, (), deadline)
+        _shared[size].call(function, args, deadline)
+    except BaseException:
+        end_shared_ranks()  # They may be out of step, which would fail the next test too.
+        raise
+
+
+def _init(rank):
+    init()
+
+
+def end_shared_ranks():
+    while _shared:
+        _shared.popitem()[1].close()
+
+
+class _Ranks:
+    """The processes of one job. They start at the first call, and live until they are closed."""
+
+    def __init__(self, size, env=None):
+        # As under torchrun, the launcher hosts the store.
+        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        self._variables = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(self._store.port),
+            "WORLD_SIZE": str(size),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "TORCHELASTIC_RESTART_COUNT": "0",
+            **(env or {}),
+        }
+        self._size, self._pipes, self._processes = size, [], []
+
+    def call(self, function, args, deadline, lost=(), until=None):
+        for pipe in self._pipes:
+            pipe.send((function, args))
+        if not self._pipes:
+            self._start(function, args)
+        results = [None] * self._size
+        waiting = {pipe: rank for rank, pipe in enumerate(self._pipes) if rank not in lost}
         end = time.monotonic() + deadline
         while not until() if until else waiting:
             left = end - time.monotonic()
             assert left > 0, f"ranks {sorted(waiting.values())} did not finish in {deadline} s"
-            ready = wait(list(waiting), 0.05 if until else left)
-            for pipe in ready:
+            for pipe in wait(list(waiting), 0.05 if until else left):
                 rank = waiting.pop(pipe)
-                try:
-                    error, results[rank] = pipe.recv()
-                except EOFError:
-                    processes[rank].join()
-                    error = f"it died with exit code {processes[rank].exitcode}"
-                if error:
-                    pytest.fail(f"rank {rank} failed:\n{error}", pytrace=False)
-    finally:
-        for process in processes:
-            if process.pid is not None:
-                process.kill()
-                process.join()
-    return results
+                results[rank] = self._result(rank)
+        return results
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.join()
+
+    def _start(self, function, args):
+        # The server finds the module that it preloads only through this variable.
+        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(SUPPORT)]))
+        with mock.patch.dict(os.environ, PYTHONPATH=path):
+            forkserver.ensure_running()
+        for rank in range(self._size):
+            ours, theirs = _context.Pipe()
+            given = function, rank, args, self._variables, theirs
+            process = _context.Process(target=_main, args=given)
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    def _result(self, rank):
+        try:
+            error, result = self._pipes[rank].recv()
+        except EOFError:
+            self._processes[rank].join()
+            error = f"it died with exit code {self._processes[rank].exitcode}"
+        if error:
+            pytest.fail(f"rank {rank} of {self._size} failed:\n{error}", pytrace=False)
+        return result
 
 
 def _main(function, rank, args, variables, pipe):
-    gc.freeze()  # A pass over the server's objects would copy their pages.
     os.environ.update(variables, RANK=str(rank))
     if seconds := os.environ.get("TEST_STACKS_AFTER"):
         faulthandler.dump_traceback_later(float(seconds))
-    try:
-        pipe.send((None, function(rank, *args)))
-    except BaseException:
-        pipe.send((traceback.format_exc(), None))
-    with contextlib.suppress(EOFError):
-        pipe.recv()  # The others may still need this rank's sockets.
-    os._exit(0)
+    while True:
+        try:
+            pipe.send((None, function(rank, *args)))
+        except BaseException:
+            pipe.send((traceback.format_exc(), None))
+        try:
+            function, args = pipe.recv()  # The others may still need this rank's sockets.
+        except EOFError:
+            os._exit(0)
 
 
 def init(backend="gloo", on=True, **kwargs):
