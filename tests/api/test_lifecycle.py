@@ -8,7 +8,7 @@ import on_device
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import init, needs_torch, premul, premul_works, run, run_script
+from ranks import init, needs_torch, on_ranks, premul, premul_works, run_script
 from torch.distributed import all_reduce, init_process_group
 from torchs_state import snapshot
 from vendors import VENDORS
@@ -24,7 +24,7 @@ def import_first(rank):
     init_process_group("gloo")  # A name from before the import.
     tensor = torch.ones(1)
     all_reduce(tensor, premul(0.5))
-    return tensor.item() == 1
+    assert tensor.item() == 1
 
 
 def import_afterwards(rank):
@@ -34,7 +34,9 @@ def import_afterwards(rank):
     import distcompat.auto  # noqa: F401
 
     (work or dist.all_reduce(in_flight, async_op=True)).wait()
-    return in_flight.item() == 2 and premul_works() and (rank == 0 or premul_works(subgroup))
+    assert in_flight.item() == 2
+    assert premul_works()
+    assert rank == 0 or premul_works(subgroup)
 
 
 def by_device_mesh(rank):
@@ -43,13 +45,14 @@ def by_device_mesh(rank):
     distcompat.install()
     mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("a", "b"))
     assert distcompat.capabilities(mesh.get_group("a")).supports("all_reduce")
-    return premul_works(mesh.get_group("a")) and premul_works(mesh.get_group("b"))
+    assert premul_works(mesh.get_group("a"))
+    assert premul_works(mesh.get_group("b"))
 
 
 def with_init_barrier(rank):
     os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
     init()
-    return premul_works(dist.new_group())
+    assert premul_works(dist.new_group())
 
 
 @pytest.mark.parametrize(
@@ -61,44 +64,38 @@ def with_init_barrier(rank):
         pytest.param(by_device_mesh, marks=needs_torch(2, 2)),
     ],
 )
-def test_it_works_however_the_group_comes_about(script):
-    assert run(script, 2) == [True, True]
+@on_ranks(2)
+def test_it_works_however_the_group_comes_about(rank, script):
+    script(rank)
 
 
-def again_and_larger(rank, folder):
+@on_ranks(2)
+def test_each_init_gets_a_probe_of_its_own(rank, tmp_path):
     distcompat.install()
-    init(init_method=f"file://{folder}/alone{rank}", rank=0, world_size=1)
+    init(init_method=f"file://{tmp_path}/alone{rank}", rank=0, world_size=1)
     assert distcompat.capabilities().supports("all_reduce", trait="strided")  # With one rank only.
     first = weakref.ref(dist.group.WORLD)
     dist.destroy_process_group()
     assert first() is None
     for attempt in range(2):
-        init(init_method=f"file://{folder}/together{attempt}", rank=rank, world_size=2)
+        init(init_method=f"file://{tmp_path}/together{attempt}", rank=rank, world_size=2)
         assert not distcompat.capabilities().supports("all_reduce", trait="strided")
         assert premul_works()
         dist.destroy_process_group()
-    return True
 
 
-def test_each_init_gets_a_probe_of_its_own(tmp_path):
-    assert run(again_and_larger, 2, tmp_path) == [True, True]
-
-
-def destroyed_at_once(rank):
+@on_ranks(2, deadline=40)
+def test_a_group_can_be_destroyed_while_gloo_still_holds_a_fallbacks_tensors(rank):
     init()
     for _ in range(60):
         group = dist.new_group()
         dist.all_reduce(torch.ones(9, dtype=torch.int16), group=group)
         dist.destroy_process_group(group)
         del group
-    return True
 
 
-def test_a_group_can_be_destroyed_while_gloo_still_holds_a_fallbacks_tensors():
-    assert run(destroyed_at_once, 2, deadline=40) == [True, True]
-
-
-def on_and_off(rank):
+@on_ranks(2)
+def test_uninstall_restores_the_very_same_objects_and_both_are_idempotent(rank):
     init(on=False)
     stock = snapshot()
     for _ in range(2):
@@ -112,14 +109,13 @@ def on_and_off(rank):
         assert snapshot() == stock
         with pytest.raises(RuntimeError, match="PREMUL_SUM with Gloo"):
             premul_works()
-    return distcompat.report().installed
+    assert not distcompat.report().installed
 
 
-def test_uninstall_restores_the_very_same_objects_and_both_are_idempotent():
-    assert run(on_and_off, 2) == [False, False]
-
-
-def wrapped_by_another_library(rank, theirs_first):
+@pytest.mark.parametrize("theirs_first", [True, False])
+@pytest.mark.stack_independent
+@on_ranks(2)
+def test_another_librarys_wrapper_keeps_working_and_is_never_removed(rank, theirs_first):
     calls = []
 
     def wrap():
@@ -143,30 +139,23 @@ def wrapped_by_another_library(rank, theirs_first):
     with pytest.raises(RuntimeError, match="PREMUL_SUM with Gloo"):
         premul_works()
     distcompat.install()
-    return premul_works()
+    assert premul_works()
 
 
-@pytest.mark.parametrize("theirs_first", [True, False])
-@pytest.mark.stack_independent
-def test_another_librarys_wrapper_keeps_working_and_is_never_removed(theirs_first):
-    assert run(wrapped_by_another_library, 2, theirs_first) == [True, True]
-
-
-def switched_off(rank):
+@on_ranks(2, env={"DISTCOMPAT": "0"})
+def test_the_variable_turns_it_off_despite_the_import(rank):
     stock = snapshot()
     import distcompat.auto
 
     init()
     with pytest.raises(RuntimeError, match="PREMUL_SUM with Gloo"):
         premul_works()
-    return snapshot() == stock, distcompat.capabilities().verdict("all_reduce").status
+    assert snapshot() == stock
+    assert distcompat.capabilities().verdict("all_reduce").status == "untested"
 
 
-def test_the_variable_turns_it_off_despite_the_import():
-    assert run(switched_off, 2, env={"DISTCOMPAT": "0"}) == [(True, "untested")] * 2
-
-
-def asked_too_early_or_from_outside(rank):
+@on_ranks(2)
+def test_capabilities_without_a_group_get_a_clear_error(rank):
     distcompat.install()
     assert distcompat.report().capabilities == ()
     with pytest.raises(distcompat.DistCompatError, match="init_process_group"):
@@ -176,14 +165,11 @@ def asked_too_early_or_from_outside(rank):
     if rank:
         with pytest.raises(distcompat.DistCompatError, match="not in that group"):
             distcompat.capabilities(group)
-    return True
 
 
-def test_capabilities_without_a_group_get_a_clear_error():
-    assert run(asked_too_early_or_from_outside, 2) == [True, True]
-
-
-def forced_and_skipped(rank):
+@pytest.mark.stack_independent
+@on_ranks(2, env={"DISTCOMPAT_FORCE": "gather_fold", "DISTCOMPAT_SKIP": "premul_sum, contiguous"})
+def test_a_forced_fallback_runs_and_a_skipped_one_gives_an_error(rank):
     init()
     tensor = torch.tensor([rank + 1])
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
@@ -191,13 +177,8 @@ def forced_and_skipped(rank):
         premul_works()
     with pytest.raises(distcompat.UnsupportedError, match="non-contiguous"):
         dist.all_reduce(torch.ones(2, 2)[:, 0])
-    return tensor.item(), distcompat.report().fallback_counts["gather_fold"]
-
-
-@pytest.mark.stack_independent
-def test_a_forced_fallback_runs_and_a_skipped_one_gives_an_error():
-    env = {"DISTCOMPAT_FORCE": "gather_fold", "DISTCOMPAT_SKIP": "premul_sum, contiguous"}
-    assert run(forced_and_skipped, 2, env=env) == [(2, 1)] * 2
+    assert tensor.item() == 2
+    assert distcompat.report().fallback_counts["gather_fold"] == 1
 
 
 SHORT_JOB = """
@@ -218,7 +199,9 @@ def test_nothing_heavy_is_imported_and_rank_0_may_exit_with_the_store_at_once():
         assert "Warning" not in output
 
 
-def spied_on(rank, when):
+@pytest.mark.parametrize("when", ["init", "install and init"])
+@on_ranks(2)
+def test_a_repair_outlives_a_mock_patch_that_was_active_at_init(rank, when):
     if when == "init":
         distcompat.install()
     real = dist.ProcessGroup.allreduce
@@ -231,12 +214,6 @@ def spied_on(rank, when):
     distcompat.uninstall()
     with pytest.raises(RuntimeError, match="PREMUL_SUM with Gloo"):
         premul_works()
-    return True
-
-
-@pytest.mark.parametrize("when", ["init", "install and init"])
-def test_a_repair_outlives_a_mock_patch_that_was_active_at_init(when):
-    assert run(spied_on, 2, when) == [True, True]
 
 
 SPIED_ON = """
@@ -277,9 +254,11 @@ def device_0(rank):
 
     VENDORS["rccl healthy"].register_on_the_accelerator()
     os.environ["LOCAL_RANK"] = "5"
-    return str(distcompat.init(device=0)), bool(backend.calls)
+    assert str(distcompat.init(device=0)) == "sim:0"
+    assert backend.calls
 
 
 @pytest.mark.parametrize("function", [pytest.param(device_0, marks=on_device.simulated)])
-def test_init_takes_device_0_at_its_word(function):
-    assert on_device.run(function, 1) == [("sim:0", True)]
+@on_device.on_ranks(1)
+def test_init_takes_device_0_at_its_word(rank, function):
+    function(rank)

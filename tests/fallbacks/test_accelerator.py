@@ -8,7 +8,7 @@ import torch.distributed as dist
 from device_paths import (
     PATHS,
 )
-from on_device import DEVICE, run, start
+from on_device import DEVICE, on_ranks, run, start
 from oracle import Case, failures, listing
 from sharding import TOLERANCE, error_of, layout_of
 
@@ -74,7 +74,9 @@ def test_every_call_path_fails_without_distcompat():
     assert run(each_path, 2, False) == [[path.__name__ for path in PATHS]] * 2
 
 
-def gradients(rank, shapes):
+@pytest.mark.parametrize(("size", "shapes"), [(2, [(2,), (2, 1)]), (4, [(2, 2)])], ids=str)
+@on_ranks("size", deadline=200)
+def test_fsdp2_matches_a_single_process(rank, size, shapes):
     start(rank, "xccl 2.10", device_set="after init")
     errors = {
         (shape, dtype, factor): error_of(layout, dtype, factor)
@@ -84,9 +86,4 @@ def gradients(rank, shapes):
         for dtype in (TOLERANCE if len(shape) == 1 else [torch.float32])
         for factor in (None, 3.0)
     }
-    return {key: error for key, error in errors.items() if not error < TOLERANCE[key[1]]}
-
-
-@pytest.mark.parametrize(("size", "shapes"), [(2, [(2,), (2, 1)]), (4, [(2, 2)])], ids=str)
-def test_fsdp2_matches_a_single_process(size, shapes):
-    assert run(gradients, size, shapes, deadline=200) == [{}] * size
+    assert {key: error for key, error in errors.items() if not error < TOLERANCE[key[1]]} == {}

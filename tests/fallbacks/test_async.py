@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
-from ranks import init, launchers_store, needs_torch, premul, run, run_script
+from ranks import init, launchers_store, needs_torch, on_ranks, on_shared_ranks, premul, run_script
 
 pytestmark = pytest.mark.extended
 
@@ -31,7 +31,8 @@ def start(kind, rank):
     return dist.isend(tensor, 0) if rank else dist.irecv(tensor), tensor, [7, 7]
 
 
-def while_the_peer_is_late(rank):
+@on_ranks(2)
+def test_a_fallback_returns_at_once_and_finishes_exactly_once(rank):
     init()
     store = launchers_store()
     for kind in ("all_reduce", "reduce_scatter", "broadcast", "recv"):
@@ -63,15 +64,11 @@ def while_the_peer_is_late(rank):
             assert work.is_completed()
             assert work.get_future().wait()[0] is tensor
             assert tensor.tolist() == [50, 50]
-    return True
 
 
-def test_a_fallback_returns_at_once_and_finishes_exactly_once():
-    assert run(while_the_peer_is_late, 2) == [True, True]
-
-
-def waited_for_late(rank):
-    init()
+@needs_torch(2, 8)
+@on_shared_ranks(2, deadline=30)
+def test_a_sync_method_call_blocks_only_in_its_wait_as_gloos_does(rank):
     options, flags, note = dist.AllreduceOptions(), torch.tensor([rank == 0]), torch.zeros(1)
     options.asyncOp = False
     if rank == 1:
@@ -80,29 +77,21 @@ def waited_for_late(rank):
     if rank == 0:
         dist.send(note, 1)
     work.wait()
-    return flags.item()
+    assert flags.item()
 
 
-@needs_torch(2, 8)
-def test_a_sync_method_call_blocks_only_in_its_wait_as_gloos_does():
-    assert run(waited_for_late, 2, deadline=30) == [True, True]
-
-
-def never_waited_for(rank):
-    init()
+@on_shared_ranks(2)
+def test_gloos_barrier_finishes_a_fallback_as_it_does_a_native_call(rank):
     for kind in ("all_reduce", "broadcast") * 20:
         _, tensor, right = start(kind, rank)
         del _
         dist.barrier()
         assert tensor.tolist() == right
-    return True
 
 
-def test_gloos_barrier_finishes_a_fallback_as_it_does_a_native_call():
-    assert run(never_waited_for, 2) == [True, True]
-
-
-def waited_for_from_cpp(rank):
+@needs_torch(2, 8)
+@on_ranks(2)
+def test_a_boxed_work_and_wait_tensor_finish_a_fallback(rank):
     init()
     work, tensor, right = start("reduce_scatter", rank)
     box = work.boxed()
@@ -113,15 +102,12 @@ def waited_for_from_cpp(rank):
         _, tensor, right = start("reduce_scatter", rank)
         assert funcol.wait_tensor(tensor).tolist() == right
         start("reduce_scatter", rank)[0].wait()
-    return torch._C._distributed_c10d._get_work_registry_size()
+    assert torch._C._distributed_c10d._get_work_registry_size() == 0
 
 
-@needs_torch(2, 8)
-def test_a_boxed_work_and_wait_tensor_finish_a_fallback():
-    assert run(waited_for_from_cpp, 2) == [0, 0]
-
-
-def later_than_the_groups_timeout(rank):
+@pytest.mark.stack_independent
+@on_ranks(2)
+def test_a_recvs_own_timeout_replaces_the_groups(rank):
     init()
     group = dist.new_group(timeout=timedelta(seconds=2))
     column = torch.full((2, 2), rank)[:, 0]
@@ -130,15 +116,13 @@ def later_than_the_groups_timeout(rank):
         dist.send(column, 0, group)
     else:
         dist.irecv(column, 1, group).wait(timedelta(seconds=60))
-    return column.tolist()
+    assert column.tolist() == [1, 1]
 
 
-@pytest.mark.stack_independent
-def test_a_recvs_own_timeout_replaces_the_groups():
-    assert run(later_than_the_groups_timeout, 2) == [[1, 1]] * 2
-
-
-def waited_in_any_order(rank):
+@pytest.mark.parametrize("forced", ["", "gather_fold"])
+@on_ranks(3)
+def test_ranks_may_wait_in_different_orders(rank, forced):
+    os.environ["DISTCOMPAT_FORCE"] = forced
     init()
     flights = []
     for index in range(40):
@@ -151,15 +135,13 @@ def waited_in_any_order(rank):
         tensor = torch.full((3,), index << rank if index % 4 < 3 else index * 7, dtype=dtype)
         flights.append((dist.all_reduce(tensor, op, async_op=True), tensor, index * 7))
     random.Random(rank).shuffle(flights)
-    return all(work.wait() and tensor.tolist() == [right] * 3 for work, tensor, right in flights)
+    for work, tensor, right in flights:
+        assert work.wait()
+        assert tensor.tolist() == [right] * 3
 
 
-@pytest.mark.parametrize("forced", ["", "gather_fold"])
-def test_ranks_may_wait_in_different_orders(forced):
-    assert run(waited_in_any_order, 3, env={"DISTCOMPAT_FORCE": forced}) == [True] * 3
-
-
-def peer_dies(rank):
+@on_ranks(2, lost=[1])
+def test_an_error_reaches_every_way_of_asking_and_no_step_runs(rank):
     init()
     dist.barrier()
     if rank == 1:
@@ -171,30 +153,22 @@ def peer_dies(rank):
     for ask in (work.wait, work.wait, future.wait, lambda: torch.futures.wait_all([future])):
         with pytest.raises(RuntimeError, match=r"(?i)connection|read error"):
             ask()
-    return work.is_completed(), work.is_success(), tensor.tolist()
+    assert work.is_completed() and not work.is_success()
+    assert tensor.tolist() == [2, 8]
 
 
-def test_an_error_reaches_every_way_of_asking_and_no_step_runs():
-    assert run(peer_dies, 2, lost=[1])[0] == (True, False, [2, 8])
-
-
-def callbacks_before_wait_returns(rank):
-    init()
+@on_shared_ranks(2)
+def test_wait_returns_only_once_the_future_is_done_and_its_callbacks_have_run(rank):
     for kind in ("all_reduce", "reduce_scatter", "broadcast") * 30:
         work, tensor, right = start(kind, rank)
         future = work.get_future()
         future.then(lambda _, tensor=tensor: time.sleep(0.001) or tensor.mul_(2))
         work.wait()
         assert future.done() and tensor.tolist() == [2 * value for value in right]
-    return True
 
 
-def test_wait_returns_only_once_the_future_is_done_and_its_callbacks_have_run():
-    assert run(callbacks_before_wait_returns, 2) == [True, True]
-
-
-def calls_in_a_callback(rank):
-    init()
+@on_shared_ranks(2, deadline=30)
+def test_a_callback_may_make_a_call_and_wait_for_it_as_powersgd_does(rank):
 
     def again(_):
         work, tensor, _ = start("reduce_scatter", rank)
@@ -202,14 +176,11 @@ def calls_in_a_callback(rank):
         return work.get_future().wait()[0].tolist() == tensor.tolist()
 
     first, _, _ = start("reduce_scatter", rank)
-    return first.get_future().then(again).wait()
+    assert first.get_future().then(again).wait()
 
 
-def test_a_callback_may_make_a_call_and_wait_for_it_as_powersgd_does():
-    assert run(calls_in_a_callback, 2, deadline=30) == [True, True]
-
-
-def many_futures(rank):
+@on_ranks(2)
+def test_pending_futures_do_not_take_a_thread_each(rank):
     init()
     store, before = launchers_store(), threading.active_count()
     if rank == 1:
@@ -219,11 +190,9 @@ def many_futures(rank):
     threads = threading.active_count() - before
     store.set("counted", "")
     torch.futures.wait_all(futures)
-    return threads <= 1 and all(tensor.tolist() == right for _, tensor, right in started)
-
-
-def test_pending_futures_do_not_take_a_thread_each():
-    assert run(many_futures, 2) == [True, True]
+    assert threads <= 1
+    for _, tensor, right in started:
+        assert tensor.tolist() == right
 
 
 LEAVES_AT_ONCE = """

@@ -22,15 +22,12 @@ def overlapped(rank, start):
     work.wait()
 
 
-def in_many_pieces(rank):
+@ranks.on_ranks(2, deadline=60)
+def test_an_async_fallback_on_gloo_does_not_block_however_large(rank):
     ranks.init()
     tensor = torch.full((9 << 20,), 60000.0, dtype=torch.float16)
     overlapped(rank, lambda: dist.all_reduce(tensor, dist.ReduceOp.AVG, async_op=True))
-    return tensor.unique().tolist()
-
-
-def test_an_async_fallback_on_gloo_does_not_block_however_large():
-    assert ranks.run(in_many_pieces, 2, deadline=60) == [[60000]] * 2
+    assert tensor.unique().tolist() == [60000]
 
 
 def first_of_its_kind(rank, is_cured):

@@ -54,7 +54,9 @@ def test_a_callback_that_would_wait_for_its_own_thread_gets_an_error(name):
         assert found is True
 
 
-def lock_in_a_callback(rank, name):
+@on_both
+@ranks.on_ranks(2, deadline=40)
+def test_a_call_on_another_tensor_does_not_wait_for_a_callback(rank, name):
     go_on, lock, has_begun = hold_up(start(name)), threading.Lock(), threading.Event()
 
     def callback(future):
@@ -69,43 +71,33 @@ def lock_in_a_callback(rank, name):
         others = [dist.all_reduce(torch.ones(1), op, async_op=True) for op in (SUM, AVG)]
     for work in others:
         work.wait()
-    return mean.wait()
+    assert mean.wait() == 1
 
 
 @on_both
-def test_a_call_on_another_tensor_does_not_wait_for_a_callback(name):
-    assert ranks.run(lock_in_a_callback, 2, name, deadline=40) == [1, 1]
-
-
-def with_a_factor_in_flight(rank, name):
+@ranks.on_ranks(2, deadline=40)
+def test_a_factor_may_be_the_result_of_an_earlier_call(rank, name):
     start(name)
     tensor, factor = torch.ones(1), torch.tensor([1.5])
     dist.all_reduce(factor, async_op=True)
     dist.all_reduce(tensor, premul(factor), async_op=True).wait()
-    return tensor.item()
+    assert tensor.item() == 6
 
 
-@on_both
-def test_a_factor_may_be_the_result_of_an_earlier_call(name):
-    assert ranks.run(with_a_factor_in_flight, 2, name, deadline=40) == [6, 6]
-
-
-def kept_after_its_wait(rank):
+@ranks.needs_torch(2, 8)  # Before that, C++ needs the last few to be kept.
+@ranks.on_ranks(2, deadline=40)
+def test_a_fallback_that_was_waited_for_is_not_kept(rank):
     start("unlisted")
     work = dist.all_reduce(tensor := torch.ones(1), AVG, async_op=True)
     work.wait()
     kept = weakref.ref(work)
     del work, tensor
     gc.collect()
-    return kept() is not None
+    assert kept() is None
 
 
-@ranks.needs_torch(2, 8)  # Before that, C++ needs the last few to be kept.
-def test_a_fallback_that_was_waited_for_is_not_kept():
-    assert ranks.run(kept_after_its_wait, 2, deadline=40) == [False, False]
-
-
-def changed_after_its_wait(rank):
+@ranks.on_ranks(2)
+def test_a_call_that_was_waited_for_is_not_waited_for_again(rank):
     """As gloo's reduce-scatter, this Work never completes, and copies its result in every wait."""
 
     class Copying(Work):
@@ -130,8 +122,4 @@ def changed_after_its_wait(rank):
         dist.all_reduce(tensor := torch.ones(1), op, async_op=True).wait()
         dist.all_reduce(tensor.add_(100), AVG)
         found.append(tensor.item())
-    return found
-
-
-def test_a_call_that_was_waited_for_is_not_waited_for_again():
-    assert ranks.run(changed_after_its_wait, 2) == [[102, 102]] * 2
+    assert found == [102, 102]

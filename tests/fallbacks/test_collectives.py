@@ -1,6 +1,7 @@
 """Every collective gives the result of plain arithmetic, on real ranks."""
 
 import itertools
+import os
 import random
 
 import oracle
@@ -8,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from oracle import Case, failures, listing
-from ranks import TORCH, init, needs_torch, premul, run
+from ranks import TORCH, init, needs_torch, on_ranks, on_shared_ranks, premul, run
 
 import distcompat
 from distcompat.fallbacks import pending
@@ -89,9 +90,12 @@ def test_a_column_is_reduced_and_its_neighbour_left_alone():
     assert run(column_sum, 2, False)[0] != right
 
 
-def extremes(rank):
+@pytest.mark.parametrize("forced", ["", "avg"])
+@pytest.mark.extended
+@on_ranks(3)
+def test_avg_neither_overflows_nor_underflows_and_rounds_towards_zero(rank, forced):
+    os.environ["DISTCOMPAT_FORCE"] = forced
     init()
-    results = []
     for dtype, values in [
         (torch.float16, [60000, 2**-24]),
         (torch.int8, [127, -128]),
@@ -103,36 +107,28 @@ def extremes(rank):
             continue
         tensor = torch.tensor(values, dtype=dtype)
         dist.all_reduce(tensor, dist.ReduceOp.AVG)
-        results.append(tensor.tolist() == values)
+        assert tensor.tolist() == values
     negative = torch.tensor([-1, 1, -5]) if rank else torch.tensor([0, 0, 0])
     dist.all_reduce(negative, dist.ReduceOp.AVG)
-    return results, negative.tolist()
+    assert negative.tolist() == [0, 0, -3]
 
 
-@pytest.mark.parametrize("forced", ["", "avg"])
 @pytest.mark.extended
-def test_avg_neither_overflows_nor_underflows_and_rounds_towards_zero(forced):
-    for results, negative in run(extremes, 3, env={"DISTCOMPAT_FORCE": forced}):
-        assert all(results)
-        assert negative == [0, 0, -3]
-
-
-def tensor_factor(rank):
-    init()
+@on_shared_ranks(2)
+def test_the_factor_may_be_a_tensor_and_differ_by_rank(rank):
     factor = torch.tensor([rank + 1.0], requires_grad=True)
     whole, part, scalar = torch.ones(4), torch.empty(2), torch.tensor(1.0)
     dist.reduce_scatter_tensor(part, whole, premul(factor))
     dist.all_reduce(scalar, premul(factor))
-    return whole.tolist(), part.tolist(), scalar.item(), part.requires_grad
+    assert whole.tolist() == [1] * 4
+    assert part.tolist() == [3, 3]
+    assert scalar.item() == 3
+    assert not part.requires_grad
 
 
 @pytest.mark.extended
-def test_the_factor_may_be_a_tensor_and_differ_by_rank():
-    assert run(tensor_factor, 2) == [([1] * 4, [3, 3], 3, False)] * 2
-
-
-def meaningless(rank):
-    init()
+@on_shared_ranks(2)
+def test_a_request_with_no_meaning_raises_and_changes_nothing(rank):
     requests = [
         (dist.ReduceOp.BAND, torch.float32),
         (dist.ReduceOp.BXOR, torch.bfloat16),
@@ -151,16 +147,12 @@ def meaningless(rank):
             with pytest.raises(distcompat.UnsupportedError, match="no meaning"):
                 function(*arguments, op=op)
         assert whole.float().tolist() == [1] * 4
-    return failures([Case("all_reduce", "AVG")])
+    assert failures([Case("all_reduce", "AVG")]) == {}
 
 
-@pytest.mark.extended
-def test_a_request_with_no_meaning_raises_and_changes_nothing():
-    assert not listing(run(meaningless, 2))
-
-
-def malformed(rank):
-    init()
+@pytest.mark.stack_independent
+@on_shared_ranks(2)
+def test_tensors_that_do_not_fit_together_get_a_clear_error(rank):
     op, short = premul(2.0), torch.ones(2, dtype=torch.int16)
     for call, message in [
         (lambda: dist.reduce_scatter_tensor(torch.ones(2), torch.ones(5), op), "2 times as many"),
@@ -175,20 +167,15 @@ def malformed(rank):
     ]:
         with pytest.raises(distcompat.UnsupportedError, match=message):
             call()
-    return failures([Case("all_reduce", "AVG")])
-
-
-@pytest.mark.stack_independent
-def test_tensors_that_do_not_fit_together_get_a_clear_error():
-    assert not listing(run(malformed, 2))
+    assert failures([Case("all_reduce", "AVG")]) == {}
 
 
 class Tagged(torch.nn.Parameter):
     pass
 
 
-def unusual_tensors(rank):
-    init()
+@on_shared_ranks(2)
+def test_leaves_inference_tensors_subclasses_and_conjugates(rank):
     leaf, tagged = torch.ones(2, requires_grad=True), Tagged(torch.ones(2))
     with torch.inference_mode():
         inside, outside = torch.ones(2), torch.ones(2, 2, dtype=torch.int16)[:, 0]
@@ -201,24 +188,17 @@ def unusual_tensors(rank):
     conjugate, part = torch.tensor([1j, 2j]).conj(), torch.empty(1, dtype=torch.complex64)
     dist.reduce_scatter_tensor(part, conjugate, premul(1.0))
     assert part.item() == -2j * (rank + 1)
-    return [tensor.tolist() for tensor in (inside, outside, leaf, tagged)]
+    outcome = [tensor.tolist() for tensor in (inside, outside, leaf, tagged)]
+    assert outcome == [[4, 4], [2, 2], [4, 4], [4, 4]]
 
 
-def test_leaves_inference_tensors_subclasses_and_conjugates():
-    assert run(unusual_tensors, 2) == [[[4, 4], [2, 2], [4, 4], [4, 4]]] * 2
-
-
-def in_place_forms(rank):
-    init()
+@on_shared_ranks(2)
+def test_the_part_may_be_a_view_of_the_whole(rank):
     whole = torch.arange(4, dtype=torch.int16) + rank
     mine = whole.view(2, 2)[rank]
     dist.reduce_scatter_tensor(mine, whole, dist.ReduceOp.AVG)
     dist.all_gather_into_tensor(whole, mine)
-    return whole.tolist()
-
-
-def test_the_part_may_be_a_view_of_the_whole():
-    assert run(in_place_forms, 2) == [[0, 1, 2, 3]] * 2
+    assert whole.tolist() == [0, 1, 2, 3]
 
 
 def own_part_on_both_sides(rank):
@@ -265,7 +245,8 @@ def test_under_autocast_to_another_dtype():
     assert run(under_autocast, 2, env=env) == [(1, [0, 1]), (5, [2, 3])]
 
 
-def deterministic(rank):
+@on_ranks(2)
+def test_in_deterministic_mode(rank):
     matrices = [
         torch.full((2, 2), rank, dtype=torch.uint8).view(getattr(torch, name))
         for name in oracle.MOVABLE
@@ -276,11 +257,8 @@ def deterministic(rank):
     assert torch.are_deterministic_algorithms_enabled() and not distcompat.report().warnings
     for matrix in matrices:
         dist.broadcast(matrix[:, 0], 1)
-    return all(matrix.view(torch.uint8).tolist() == [[1, rank]] * 2 for matrix in matrices)
-
-
-def test_in_deterministic_mode():
-    assert run(deterministic, 2) == [True, True]
+    for matrix in matrices:
+        assert matrix.view(torch.uint8).tolist() == [[1, rank]] * 2
 
 
 def native_results(rank, on):
@@ -308,7 +286,9 @@ def test_what_gloo_does_right_is_bit_for_bit_stock_sparse_tensors_included():
     assert run(native_results, 3, True) == run(native_results, 3, False)
 
 
-def coalesced_calls(rank):
+@needs_torch(2, 8)
+@on_ranks(2)
+def test_a_coalesced_fallback_makes_one_call(rank):
     init()
     inputs = [torch.full((n,) * n, rank + 1.0) for n in (1, 2, 3)]
     outputs = [[torch.zeros_like(tensor) for tensor in inputs] for _ in range(2)]
@@ -320,13 +300,10 @@ def coalesced_calls(rank):
         dist.all_reduce_coalesced(summed)
     assert all(part.eq(source + 1).all() for source in (0, 1) for part in outputs[source])
     assert all(tensor.eq(6).all() for tensor in summed)
-    return [(e.name, e.input_shapes) for e in profile.function_events if e.name.startswith("gloo:")]
-
-
-@needs_torch(2, 8)
-def test_a_coalesced_fallback_makes_one_call():
-    calls = [("gloo:all_gather", [[32]]), ("gloo:all_reduce", [[20]])]
-    assert run(coalesced_calls, 2) == [calls] * 2
+    calls = [
+        (e.name, e.input_shapes) for e in profile.function_events if e.name.startswith("gloo:")
+    ]
+    assert calls == [("gloo:all_gather", [[32]]), ("gloo:all_reduce", [[20]])]
 
 
 def coalesced_gathers(rank):
@@ -353,8 +330,9 @@ def test_members_make_the_same_coalesced_gather_where_torch_compares_their_calls
     assert found == [[[1] * 3, [2] * 3]] * 2
 
 
-def send_after_starting_a_large_gather(rank):
-    init()
+@needs_torch(2, 8)
+@on_shared_ranks(2)
+def test_a_large_async_coalesced_call_does_not_wait_for_the_other_members(rank):
     inputs = [torch.full((2**18,), rank + 1.0) for _ in range(20)]
     outputs = [torch.zeros(2**19) for _ in inputs]
     if rank == 1:
@@ -363,34 +341,22 @@ def send_after_starting_a_large_gather(rank):
     if rank == 0:
         dist.send(torch.zeros(1), 1)
     work.wait()
-    return {output.mean().item() for output in outputs}
+    assert {output.mean().item() for output in outputs} == {1.5}
+
+
+@on_shared_ranks(2)
+def test_memory_that_a_coalesced_all_reduce_lists_twice_is_reduced_once(rank):
+    tied = torch.ones(2**21 + 1, dtype=torch.int16)  # Too large to share a call.
+    dist.all_reduce_coalesced([tied, tied if rank else tied.clone(), tied[-9:], tied[::2]])
+    assert tied.unique().tolist() == [2]
 
 
 @needs_torch(2, 8)
-def test_a_large_async_coalesced_call_does_not_wait_for_the_other_members():
-    assert run(send_after_starting_a_large_gather, 2) == [{1.5}] * 2
-
-
-def reduce_tied_tensors(rank):
-    init()
-    tied = torch.ones(2**21 + 1, dtype=torch.int16)  # Too large to share a call.
-    dist.all_reduce_coalesced([tied, tied if rank else tied.clone(), tied[-9:], tied[::2]])
-    return tied.unique().tolist()
-
-
-def test_memory_that_a_coalesced_all_reduce_lists_twice_is_reduced_once():
-    assert run(reduce_tied_tensors, 2) == [[2]] * 2
-
-
-def future_of_a_sync_call(rank):
-    init()
+@on_shared_ranks(2)
+def test_the_future_of_a_repaired_sync_call_holds_the_callers_tensor(rank):
     tensor = torch.ones(2, 3, dtype=torch.int16)
     options = dist.BroadcastOptions()
     options.asyncOp = False
     (result,) = dist.group.WORLD.broadcast([tensor], options).get_future().wait()
-    return result.shape, result.dtype
-
-
-@needs_torch(2, 8)
-def test_the_future_of_a_repaired_sync_call_holds_the_callers_tensor():
-    assert run(future_of_a_sync_call, 2) == [((2, 3), torch.int16)] * 2
+    assert result.shape == (2, 3)
+    assert result.dtype == torch.int16

@@ -8,7 +8,7 @@ import on_nccl
 import pytest
 import torch
 import torch.distributed as dist
-from on_nccl import run, start
+from on_nccl import on_ranks, run, start
 from ranks import TORCH, needs_torch
 
 import distcompat
@@ -23,19 +23,16 @@ def bits(rank):
     return torch.full((4,), 1 << rank, dtype=torch.int32, device="cuda")
 
 
-def after_a_batch(rank):
+@on_ranks(2)
+def test_a_batchs_work_is_not_polled(rank):
+    """That crashes torch 2.1."""
     start(rank)
     tensor = bits(rank)
     with dist._coalescing_manager(device=tensor.device, async_ops=True) as batch:
         dist.all_reduce(tensor)
     batch.wait()
     dist.all_reduce(tensor.add_(4 * rank), BOR)
-    return tensor.tolist()
-
-
-def test_a_batchs_work_is_not_polled():
-    """That crashes torch 2.1."""
-    assert run(after_a_batch, 2) == [[7] * 4] * 2
+    assert tensor.tolist() == [7] * 4
 
 
 def answers(rank, on, op):
@@ -62,7 +59,13 @@ def test_a_work_of_ours_answers_all_that_nccls_does(op, verify):
     assert "get_future" in stock and {name: ours.get(name) for name in stock} == stock
 
 
-def after_a_functional_call(rank, way):
+@needs_torch(2, 6)
+@pytest.mark.parametrize(
+    "way",
+    ["from another thread", "after a wait on another stream", "before a wait on another stream"],
+)
+@on_ranks(2, env={**LAGGING, "DISTCOMPAT_FORCE": "avg"})
+def test_a_fallback_follows_a_functional_call(rank, way):
     """The fallback scales the tensor in place, which the all-gather must have read by then."""
     start(rank)
     ops, tensor = torch.ops._c10d_functional, torch.ones(2, device="cuda")
@@ -84,20 +87,12 @@ def after_a_functional_call(rank, way):
         with torch.cuda.stream(torch.cuda.Stream()):
             assert ops.wait_tensor(whole).tolist() == [1] * 4
     torch.cuda.synchronize()
-    return ops.wait_tensor(whole).tolist(), distcompat.report().fallback_counts["avg"]
+    assert ops.wait_tensor(whole).tolist() == [1] * 4
+    assert distcompat.report().fallback_counts["avg"] == 2
 
 
-@needs_torch(2, 6)
-@pytest.mark.parametrize(
-    "way",
-    ["from another thread", "after a wait on another stream", "before a wait on another stream"],
-)
-def test_a_fallback_follows_a_functional_call(way):
-    env = {**LAGGING, "DISTCOMPAT_FORCE": "avg"}
-    assert run(after_a_functional_call, 2, way, env=env) == [([1] * 4, 2)] * 2
-
-
-def before_a_ddp_step(rank):
+@on_ranks(2, env=LAGGING)
+def test_ddp_follows_a_fallback_on_another_stream(rank):
     """DDP's all-reduce follows the call on stock torch, so its result is there after the step."""
     start(rank)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).cuda())
@@ -108,14 +103,12 @@ def before_a_ddp_step(rank):
         tensor = torch.full((2, 2), rank, device="cuda").t()
         dist.all_reduce(tensor, async_op=True)
     model(ones).sum().backward()
-    return tensor.tolist()
+    assert tensor.tolist() == [[1, 1], [1, 1]]
 
 
-def test_ddp_follows_a_fallback_on_another_stream():
-    assert run(before_a_ddp_step, 2, env=LAGGING) == [[[1, 1], [1, 1]]] * 2
-
-
-def captured(rank):
+@needs_torch(2, 6)
+@on_ranks(2)
+def test_a_chain_may_be_captured_in_graphs(rank):
     start(rank)
     tensor, graphs = bits(rank), [torch.cuda.CUDAGraph() for _ in range(2)]
     dist.all_reduce(bits(rank), BOR)
@@ -128,48 +121,38 @@ def captured(rank):
     for graph in graphs:
         graph.replay()
     dist.all_reduce(tensor, BOR)
-    return tensor.tolist()
+    assert tensor.tolist() == [24] * 4
 
 
-@needs_torch(2, 6)
-def test_a_chain_may_be_captured_in_graphs():
-    assert run(captured, 2) == [[24] * 4] * 2
-
-
-def with_a_recv_in_flight(rank, device_set):
+@pytest.mark.skipif(TORCH >= (2, 16), reason="there, sends take their turn")
+@on_ranks(2, deadline=60)
+def test_a_fallback_does_not_wait_for_a_recv_that_nccl_runs_beside_it(rank):
     """Its peer sends only after the all-reduce, which is sound where sends run beside those."""
-    start(rank, device_set=device_set)
+    start(rank, device_set="device_id" if (2, 6) <= TORCH < (2, 9) else "before init")
     note, tensor = torch.ones(1, device="cuda"), bits(rank)
     (dist.recv if rank == 0 else dist.send)(note, 1 - rank)
     work = dist.irecv(note, 1) if rank == 0 else None
     dist.all_reduce(tensor, BOR)
     (work or dist.isend(note, 0)).wait()
-    return tensor.tolist()
+    assert tensor.tolist() == [3] * 4
 
 
-@pytest.mark.skipif(TORCH >= (2, 16), reason="there, sends take their turn")
-def test_a_fallback_does_not_wait_for_a_recv_that_nccl_runs_beside_it():
-    device_set = "device_id" if (2, 6) <= TORCH < (2, 9) else "before init"
-    assert run(with_a_recv_in_flight, 2, device_set, deadline=60) == [[3] * 4] * 2
-
-
-def after_a_recv(rank, device_set):
-    start(rank, device_set=device_set)
+@needs_torch(2, 9)
+@on_ranks(2, env=LAGGING)
+def test_a_fallback_follows_a_recv_that_takes_its_turn(rank):
+    start(rank, device_set="device_id" if TORCH < (2, 16) else "before init")
     dist.all_reduce(tensor := bits(rank), BOR)
     work = dist.irecv(tensor, 1) if rank == 0 else dist.isend(tensor * 4, 0)
     dist.all_reduce(tensor, BOR)
     work.wait()
-    return tensor.tolist()
+    assert tensor.tolist() == [15] * 4
 
 
-@needs_torch(2, 9)
-def test_a_fallback_follows_a_recv_that_takes_its_turn():
-    device_set = "device_id" if TORCH < (2, 16) else "before init"
-    assert run(after_a_recv, 2, device_set, env=LAGGING) == [[15] * 4] * 2
-
-
-def overlapping(rank, op):
+@pytest.mark.parametrize("op", ["AVG", "PREMUL_SUM"])
+@on_ranks(2, env=LAGGING)
+def test_a_repaired_avg_or_premul_sum_keeps_its_overlap(rank, op):
     """Reading the result with no wait is a race, which shows that the stream was not held up."""
+    os.environ["DISTCOMPAT_FORCE"] = fallback = op.lower()
     start(rank)
     op = dist._make_nccl_premul_sum(0.5) if op == "PREMUL_SUM" else dist.ReduceOp.AVG
     dist.all_reduce(tensor := torch.ones(4, device="cuda"), op)
@@ -178,10 +161,7 @@ def overlapping(rank, op):
     tensor.clone()
     syncs = fakecuda.host_syncs(fakecuda.counts()) - syncs
     work.wait()
-    return tensor.tolist(), syncs, len(fakecuda.problems()), distcompat.report().fallback_counts
-
-
-@pytest.mark.parametrize("op", ["AVG", "PREMUL_SUM"])
-def test_a_repaired_avg_or_premul_sum_keeps_its_overlap(op):
-    env = {**LAGGING, "DISTCOMPAT_FORCE": op.lower()}
-    assert run(overlapping, 2, op, env=env) == [([1] * 4, 0, 1, {op.lower(): 2})] * 2
+    assert tensor.tolist() == [1] * 4
+    assert syncs == 0
+    assert len(fakecuda.problems()) == 1
+    assert distcompat.report().fallback_counts == {fallback: 2}

@@ -7,7 +7,7 @@ import oracle
 import pytest
 import torch
 import torch.distributed as dist
-from on_nccl import run, start
+from on_nccl import on_ranks, run, start
 from oracle import Case, failures, listing
 from ranks import TORCH, needs_torch
 from sharding import error_of, layout_of
@@ -130,22 +130,19 @@ def test_gloo_takes_a_coalesced_all_reduce_of_cuda_tensors():
     assert "unsupported device type" in listing(on_stock)
 
 
-def polled(rank, on, is_strided):
+@needs_torch(2, 6)
+@pytest.mark.parametrize(("on", "is_strided"), [(True, False), (True, True), (False, False)])
+@on_ranks(2, shared=GLOOS_OWN, deadline=60)
+def test_gloos_reduce_scatter_of_cuda_tensors_completes_when_it_is_polled(rank, on, is_strided):
     start(rank, on=on, backend="gloo")
     part = torch.zeros(4, device="cuda")[::2] if is_strided else torch.zeros(2, device="cuda")
     work = dist.reduce_scatter_tensor(part, torch.ones(4, device="cuda"), async_op=True)
     if not on:
         dist.barrier()
         assert not work.is_completed()
-        return work.wait()
+        assert work.wait()
+        return
     while not work.is_completed():
         time.sleep(0.001)
     assert part.tolist() == [2, 2]
     assert work.get_future().wait()[0].tolist() == [2, 2]
-    return True
-
-
-@needs_torch(2, 6)
-def test_gloos_reduce_scatter_of_cuda_tensors_completes_when_it_is_polled():
-    for on, is_strided in ((True, False), (True, True), (False, False)):
-        assert run(polled, 2, on, is_strided, shared=GLOOS_OWN, deadline=60) == [True, True]

@@ -1,12 +1,13 @@
 """Keeping calls in order frees nothing early, keeps nothing alive, and waits for nothing else."""
 
+import os
 import weakref
 
 import on_nccl
 import pytest
 import torch
 import torch.distributed as dist
-from on_nccl import run, start
+from on_nccl import on_ranks, run, start
 from ranks import TORCH, needs_torch
 
 import distcompat
@@ -25,8 +26,14 @@ def repaired(**keywords):
     return dist.all_reduce(ones(dtype=torch.int32), AVG, **keywords)
 
 
-def dropped_early(rank, way):
+@pytest.mark.parametrize("verify", ["0", "1"])
+@pytest.mark.parametrize(
+    "way", ["native", "repaired", pytest.param("functional", marks=needs_torch(2, 9))]
+)
+@on_ranks(2, env=LAGGING)
+def test_an_input_may_be_dropped_before_the_wait(rank, way, verify):
     """The input is the default stream's, which takes its memory again at once if that is free."""
+    os.environ["DISTCOMPAT_VERIFY"] = verify
     start(rank)
     repaired()
     dtype = torch.int32 if way == "repaired" else torch.float32
@@ -43,18 +50,11 @@ def dropped_early(rank, way):
     del whole
     ones(2048, dtype).mul_(100)
     ops.wait_tensor(part) if way == "functional" else work.wait()
-    return part.unique().tolist()
+    assert part.unique().tolist() == [1]
 
 
-@pytest.mark.parametrize("verify", ["0", "1"])
-@pytest.mark.parametrize(
-    "way", ["native", "repaired", pytest.param("functional", marks=needs_torch(2, 9))]
-)
-def test_an_input_may_be_dropped_before_the_wait(way, verify):
-    assert run(dropped_early, 2, way, env={**LAGGING, "DISTCOMPAT_VERIFY": verify}) == [[1]] * 2
-
-
-def kept_after_its_wait(rank):
+@on_ranks(2)
+def test_a_work_that_was_waited_for_is_not_kept(rank):
     start(rank)
     kept = []
     for _ in range(2):  # The second is known to be native.
@@ -63,11 +63,7 @@ def kept_after_its_wait(rank):
         reference = weakref.ref(work)
         del work
         kept.append(reference() is not None)
-    return kept
-
-
-def test_a_work_that_was_waited_for_is_not_kept():
-    assert run(kept_after_its_wait, 2) == [[False, False]] * 2
+    assert kept == [False, False]
 
 
 def beside_a_prefetch(rank, repaired_first):
@@ -93,7 +89,9 @@ def test_a_call_does_not_wait_for_what_came_later_on_another_stream(repaired_fir
     assert run(beside_a_prefetch, 2, repaired_first, deadline=40) == [7, 2]
 
 
-def waited_for_as_a_graphs_input(rank):
+@needs_torch(2, 6)
+@on_ranks(2, env=LAGGING)
+def test_wait_tensor_still_finds_an_eager_call_that_a_fallback_has_followed(rank):
     from torch.distributed import _functional_collectives as functional
 
     start(rank)
@@ -103,15 +101,12 @@ def waited_for_as_a_graphs_input(rank):
         with torch.cuda.stream(torch.cuda.Stream()):
             found = functional.wait_tensor(tensor).tolist()
         later.wait()
-    return found
+    assert found == [2] * 4
 
 
-@needs_torch(2, 6)
-def test_wait_tensor_still_finds_an_eager_call_that_a_fallback_has_followed():
-    assert run(waited_for_as_a_graphs_input, 2, env=LAGGING) == [[2] * 4] * 2
-
-
-def replayed_before_the_probe(rank):
+@pytest.mark.skipif(TORCH < (2, 8), reason="needs a subgroup that connects as it is made")
+@on_ranks(2, env=LAGGING, deadline=40)
+def test_a_probe_that_was_put_off_comes_after_a_graphs_replays(rank):
     start(rank, device_set="device_id")
     group, tensor, graph = dist.new_group([0, 1]), ones(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
@@ -119,15 +114,11 @@ def replayed_before_the_probe(rank):
     for _ in range(3):
         graph.replay()
     dist.all_reduce(tensor, group=group)
-    return tensor.tolist()
+    assert tensor.tolist() == [16] * 4
 
 
-@pytest.mark.skipif(TORCH < (2, 8), reason="needs a subgroup that connects as it is made")
-def test_a_probe_that_was_put_off_comes_after_a_graphs_replays():
-    assert run(replayed_before_the_probe, 2, env=LAGGING, deadline=40) == [[16] * 4] * 2
-
-
-def verified_with_syncs_forbidden(rank):
+@on_ranks(2, env={"DISTCOMPAT_VERIFY": "1"})
+def test_verifying_works_where_syncs_are_forbidden(rank):
     start(rank)
     whole, part = ones(6000), ones(3000)
     torch.cuda.set_sync_debug_mode("error")
@@ -135,8 +126,5 @@ def verified_with_syncs_forbidden(rank):
         dist.reduce_scatter_tensor(part, whole, AVG)
         dist.all_gather_into_tensor(whole, part)
     dist.destroy_process_group()
-    return distcompat.report().verified["right"], distcompat.report().warnings
-
-
-def test_verifying_works_where_syncs_are_forbidden():
-    assert run(verified_with_syncs_forbidden, 2, env={"DISTCOMPAT_VERIFY": "1"}) == [(70, ())] * 2
+    assert distcompat.report().verified["right"] == 70
+    assert distcompat.report().warnings == ()

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from odd_groups import by_hand
 from oracle import Run
-from ranks import init, launchers_store, needs_torch, premul, run
+from ranks import init, launchers_store, needs_torch, on_ranks, premul, run
 from vendors import VENDORS
 
 import distcompat
@@ -111,7 +111,9 @@ def test_a_rank_whose_tensor_is_empty_makes_the_same_calls(vendor):
     assert empty == full and all(empty)
 
 
-def one_empty_tensor(rank, op):
+@pytest.mark.parametrize("op", [dist.ReduceOp.MAX, None], ids=["native", "repaired"])
+@on_ranks(2)
+def test_one_ranks_empty_tensor_stops_the_job_and_gives_no_wrong_loss(rank, op):
     init(timeout=timedelta(seconds=2))
     losses = []
     with contextlib.suppress(RuntimeError):
@@ -119,24 +121,17 @@ def one_empty_tensor(rank, op):
             dist.all_reduce(torch.ones(0 if (rank, step) == (0, 0) else 2), op or premul(1.0))
             dist.all_reduce(loss := torch.full((2,), 100.0 + step))
             losses.append(loss[0].item())
-    return losses
+    assert losses == []
 
 
-@pytest.mark.parametrize("op", [dist.ReduceOp.MAX, None], ids=["native", "repaired"])
-def test_one_ranks_empty_tensor_stops_the_job_and_gives_no_wrong_loss(op):
-    assert run(one_empty_tensor, 2, op) == [[], []]
-
-
-def expanded(rank):
+@on_ranks(2)
+def test_a_stride_0_tensor_takes_a_result_on_every_rank(rank):
     init()
     scalar, row = torch.tensor([1.0 + rank]), torch.tensor([1, 2], dtype=torch.int16) + rank
     dist.broadcast(scalar.expand(4), 0)
     dist.all_reduce(row.expand(3, 2))
-    return scalar.item(), row.tolist()
-
-
-def test_a_stride_0_tensor_takes_a_result_on_every_rank():
-    assert run(expanded, 2) == [(1, [3, 5])] * 2
+    assert scalar.item() == 1
+    assert row.tolist() == [3, 5]
 
 
 def same_strides(tensor, layout):

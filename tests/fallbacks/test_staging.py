@@ -10,7 +10,7 @@ import ranks
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
-from on_device import DEVICE, run
+from on_device import DEVICE, on_ranks, run
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -79,7 +79,9 @@ def test_it_is_refused_without_distcompat_and_when_skipped(backend):
     run(refused, 1, backend, True, env={"DISTCOMPAT_SKIP": "via_cpu,via_accelerator"})
 
 
-def functional_and_async(rank, backend):
+@BACKENDS
+@on_ranks(2)
+def test_functional_and_async_calls(rank, backend):
     other, world = start(rank, backend), dist.group.WORLD
     own = torch.full((2, 2), rank + 1.0, device=other)
     results = [
@@ -92,6 +94,7 @@ def functional_and_async(rank, backend):
     ]
     assert {result.device.type for result in results} == {other}
     found = [result.cpu()[:, 0].tolist() for result in results]
+    assert found == [[1.5, 1.5], [1, 1, 2, 2], [3], [2, 2], [1, 2], [2, 2], [4, 4]]
 
     store = dist.distributed_c10d._get_default_store()
     chained = own.clone()
@@ -108,16 +111,13 @@ def functional_and_async(rank, backend):
         inferred = torch.ones(1, device=other)
         dist.all_reduce(inferred)
     dist.barrier(device_ids=[rank])
-    return found, chained[0, 0].item(), halved.wait()[0, 0].item(), inferred.item()
+    assert chained[0, 0].item() == 24
+    assert halved.wait()[0, 0].item() == 1.5
+    assert inferred.item() == 2
 
 
-@BACKENDS
-def test_functional_and_async_calls(backend):
-    wanted = [[1.5, 1.5], [1, 1, 2, 2], [3], [2, 2], [1, 2], [2, 2], [4, 4]]
-    assert run(functional_and_async, 2, backend) == [(wanted, 24, 1.5, 2)] * 2
-
-
-def before_the_peer_comes(rank):
+@on_ranks(2, deadline=40)
+def test_neither_an_async_call_nor_a_send_after_it_waits_for_the_peer(rank):
     start(rank, "gloo")
     first, second = (flat := torch.full((4,), rank + 1.0, device=DEVICE)).chunk(2)
     if rank == 1:
@@ -126,14 +126,11 @@ def before_the_peer_comes(rank):
     if rank == 0:
         dist.send(second, 1)
     dist.barrier()
-    return flat.tolist()
+    assert flat.tolist() == [3, 3, 1, 1]
 
 
-def test_neither_an_async_call_nor_a_send_after_it_waits_for_the_peer():
-    assert run(before_the_peer_comes, 2, deadline=40) == [[3, 3, 1, 1]] * 2
-
-
-def with_a_short_message(rank):
+@on_ranks(2)
+def test_a_recv_through_a_copy_leaves_the_rest_of_its_buffer(rank):
     start(rank, "gloo")
     buffers = [torch.full((4,), -7.0, device=DEVICE), torch.full((4, 2), -7.0)[:, 0]]
     for buffer in buffers:
@@ -142,27 +139,23 @@ def with_a_short_message(rank):
         else:
             dist.recv(buffer, 0)
     dist.barrier()
-    return [buffer.tolist() for buffer in buffers]
+    if rank == 1:
+        assert [buffer.tolist() for buffer in buffers] == [[1, 1, -7, -7]] * 2
 
 
-def test_a_recv_through_a_copy_leaves_the_rest_of_its_buffer():
-    assert run(with_a_short_message, 2)[1] == [[1, 1, -7, -7]] * 2
-
-
-def with_a_tensor_factor(rank, backend):
+@BACKENDS
+@on_ranks(2)
+def test_a_premul_factor_is_staged_too(rank, backend):
     other = start(rank, backend)
     tensor, factor = torch.full((2,), rank + 1.0, device=other), torch.tensor([0.25], device=other)
     dist.all_reduce(factor, async_op=True)
     dist.all_reduce(tensor, ranks.premul(factor), async_op=True).wait()
-    return tensor.tolist()
+    assert tensor.tolist() == [1.5, 1.5]
 
 
-@BACKENDS
-def test_a_premul_factor_is_staged_too(backend):
-    assert run(with_a_tensor_factor, 2, backend) == [[1.5, 1.5]] * 2
-
-
-def with_no_device(rank, is_started):
+@pytest.mark.parametrize("is_started", [False, True])
+@on_ranks(2)
+def test_a_device_is_never_guessed(rank, is_started):
     from accelerator import device
 
     on_device.VENDORS["rccl healthy"].register_on_the_accelerator()
@@ -173,12 +166,7 @@ def with_no_device(rank, is_started):
             dist.all_reduce(torch.ones(1))
     on_device.set_device(rank)
     dist.all_reduce(tensor := torch.ones(1))
-    return tensor.item()
-
-
-@pytest.mark.parametrize("is_started", [False, True])
-def test_a_device_is_never_guessed(is_started):
-    assert run(with_no_device, 2, is_started) == [2, 2]
+    assert tensor.item() == 2
 
 
 class Model(nn.Module):
@@ -223,7 +211,8 @@ def with_ddp(rank, backend, has_streams):
     if other == "cpu":  # The test accelerator's storages cannot be copied.
         for copied in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
             assert copied.process_group is dist.group.WORLD
-    return found, model.process_group is dist.group.WORLD
+    assert model.process_group is dist.group.WORLD
+    return found
 
 
 @pytest.mark.parametrize(
@@ -231,7 +220,7 @@ def with_ddp(rank, backend, has_streams):
 )
 def test_ddp_trains_for_many_steps(backend, has_streams):
     wanted = pytest.approx(train(Model(), "cpu", [0, 1], 20), abs=1e-5)
-    assert run(with_ddp, 2, backend, has_streams) == [([wanted] * 2, True)] * 2
+    assert run(with_ddp, 2, backend, has_streams) == [[wanted, wanted]] * 2
 
 
 def with_fsdp2(rank, backend):

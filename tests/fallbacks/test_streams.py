@@ -8,7 +8,7 @@ import ranks
 import torch
 import torch.distributed as dist
 from accelerator import build
-from on_device import on_it, run, start
+from on_device import on_it, on_ranks, run, start
 from ranks import launchers_store, premul
 from vendors import Vendor, ucc, xccl_2_10
 
@@ -17,7 +17,8 @@ pytestmark = on_device.simulated
 AVG = dist.ReduceOp.AVG
 
 
-def careless(rank):
+@on_ranks(1)
+def test_the_checker_reports_a_race_and_an_early_free_and_nothing_else(rank):
     from accelerator import device
 
     start(rank, "rccl healthy", on=False)
@@ -33,11 +34,8 @@ def careless(rank):
     del tensor, work
     dist.all_reduce(on_it([1.0]), async_op=True).wait()  # The backend lets go of the earlier call.
     found.append(device.problems())
-    return [{problem.partition(":")[0] for problem in problems} for problems in found]
-
-
-def test_the_checker_reports_a_race_and_an_early_free_and_nothing_else():
-    assert run(careless, 1) == [[{"race"}, set(), {"early free"}]]
+    outcome = [{problem.partition(":")[0] for problem in problems} for problems in found]
+    assert outcome == [{"race"}, set(), {"early free"}]
 
 
 def leaves_a_race(rank):
@@ -59,7 +57,8 @@ def no_avg(call):
     return xccl_2_10(call)
 
 
-def beside_the_callers_stream(rank):
+@on_ranks(2)
+def test_neither_the_host_nor_the_callers_stream_waits_for_an_async_fallback(rank):
     """Reading the result without a wait is a race, which shows that the stream was not held up."""
     from accelerator import device
 
@@ -71,25 +70,8 @@ def beside_the_callers_stream(rank):
     is_free = bool(device.problems())
     for work in works:
         work.wait()
-    return is_free, device.host_waits() - waits
-
-
-def test_neither_the_host_nor_the_callers_stream_waits_for_an_async_fallback():
-    assert run(beside_the_callers_stream, 2) == [(True, 0)] * 2
-
-
-def peer_is_late(rank, backend, variable):
-    if variable:
-        os.environ[variable] = "1"
-    start(rank, Vendor(backend, ucc), wait_blocks_host=True)
-    store, tensor = launchers_store(), on_it([2.0, 2.0])
-    dist.all_reduce(tensor, premul(0.5), async_op=True).wait()
-    if rank == 1:
-        store.wait(["returned"])
-    works = [dist.all_reduce(tensor, op, async_op=True) for op in (premul(0.25), dist.ReduceOp.SUM)]
-    store.set("returned", "")
-    works[-1].wait()
-    return tensor.tolist()
+    assert is_free
+    assert device.host_waits() - waits == 0
 
 
 @pytest.mark.parametrize(
@@ -102,11 +84,25 @@ def peer_is_late(rank, backend, variable):
         ("xccl", "TORCH_XCCL_BLOCKING_WAIT"),
     ],
 )
-def test_a_call_with_no_step_after_returns_at_once_where_wait_blocks_the_host(backend, variable):
-    assert run(peer_is_late, 2, backend, variable, deadline=40) == [[2, 2]] * 2
+@on_ranks(2, deadline=40)
+def test_a_call_with_no_step_after_returns_at_once_where_wait_blocks_the_host(
+    rank, backend, variable
+):
+    if variable:
+        os.environ[variable] = "1"
+    start(rank, Vendor(backend, ucc), wait_blocks_host=True)
+    store, tensor = launchers_store(), on_it([2.0, 2.0])
+    dist.all_reduce(tensor, premul(0.5), async_op=True).wait()
+    if rank == 1:
+        store.wait(["returned"])
+    works = [dist.all_reduce(tensor, op, async_op=True) for op in (premul(0.25), dist.ReduceOp.SUM)]
+    store.set("returned", "")
+    works[-1].wait()
+    assert tensor.tolist() == [2, 2]
 
 
-def native_calls_before_a_late_peer(rank):
+@on_ranks(2, deadline=40)
+def test_calls_that_need_no_repair_block_the_host_no_more_than_on_stock(rank):
     start(rank, Vendor("ucc", no_avg), wait_blocks_host=True)
     store, ops = launchers_store(), torch.ops._c10d_functional
     repaired, native, whole = on_it([2.0]), on_it([1.0]), on_it([0.0] * 2)
@@ -125,11 +121,10 @@ def native_calls_before_a_late_peer(rank):
     store.set("returned", "")
     last.wait()
     gathering.wait()
-    return [t.tolist() for t in (repaired, whole, ops.wait_tensor(summed), ops.wait_tensor(again))]
-
-
-def test_calls_that_need_no_repair_block_the_host_no_more_than_on_stock():
-    assert run(native_calls_before_a_late_peer, 2, deadline=40) == [[[2], [8, 8], [6], [6]]] * 2
+    outcome = [
+        t.tolist() for t in (repaired, whole, ops.wait_tensor(summed), ops.wait_tensor(again))
+    ]
+    assert outcome == [[2], [8, 8], [6], [6]]
 
 
 def without_a_compiler(rank):

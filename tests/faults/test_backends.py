@@ -6,7 +6,7 @@ import standins
 import torch
 import torch.distributed as dist
 from oracle import Case, failures, listing
-from ranks import captured_log, init, needs_torch, premul, premul_works, run
+from ranks import captured_log, init, needs_torch, on_ranks, premul, premul_works, run
 from standins import done
 
 import distcompat
@@ -132,7 +132,11 @@ def test_the_stand_ins_fail_without_distcompat(name, case):
     assert all(run(unrepaired, 2, name, case))
 
 
-def most_in_flight(rank, name):
+@pytest.mark.stack_independent
+@pytest.mark.parametrize(("name", "limit"), [("ccl", 32), ("unlisted", 1)])
+@on_ranks(2)
+def test_the_calls_in_flight_are_limited_in_the_probe_and_in_a_fallback(rank, name, limit):
+    """oneCCL aborts with hundreds, and mooncake hangs with two."""
     in_flight, most = set(), 0
 
     class Counted(dist.Work):
@@ -156,28 +160,20 @@ def most_in_flight(rank, name):
     options = dist.AllreduceCoalescedOptions()
     options.reduceOp = premul(1.0)
     dist.group.WORLD.allreduce_coalesced(tensors, options).wait()
-    return most, {bound.item() for tensor in tensors for bound in tensor.aminmax()}
+    assert most == limit
+    assert {bound.item() for tensor in tensors for bound in tensor.aminmax()} == {2}
 
 
-@pytest.mark.stack_independent
-@pytest.mark.parametrize(("name", "most"), [("ccl", 32), ("unlisted", 1)])
-def test_the_calls_in_flight_are_limited_in_the_probe_and_in_a_fallback(name, most):
-    """oneCCL aborts with hundreds, and mooncake hangs with two."""
-    assert run(most_in_flight, 2, name) == [(most, {2})] * 2
-
-
-def functional_gather_on_a_python_group(rank):
+@needs_torch(2, 8)
+@on_ranks(2)
+def test_a_functional_all_gather_works_on_a_python_group_with_no_coalesced_form(rank):
     from torch.distributed import _functional_collectives as functional
 
     standins.register("plain")
     init("plain")
     ours = torch.full((2,), float(rank))
-    return [functional.all_gather_tensor(ours, 0, dist.group.WORLD).tolist() for _ in range(2)]
-
-
-@needs_torch(2, 8)
-def test_a_functional_all_gather_works_on_a_python_group_with_no_coalesced_form():
-    assert run(functional_gather_on_a_python_group, 2) == [[[0, 0, 1, 1]] * 2] * 2
+    outcome = [functional.all_gather_tensor(ours, 0, dist.group.WORLD).tolist() for _ in range(2)]
+    assert outcome == [[0, 0, 1, 1]] * 2
 
 
 def fallback_fails(rank):
@@ -201,33 +197,28 @@ def test_a_fallback_that_fails_its_probe_is_withdrawn():
     assert "widen" not in counts
 
 
-def no_data(rank):
+@on_ranks(2)
+def test_a_backend_that_moves_no_data_is_left_alone(rank):
     standins.register("hollow", done)
     init("hollow")
     tensor = torch.ones(2)
     dist.all_reduce(tensor, premul(3.0))
-    return tensor.tolist(), distcompat.capabilities().verdict("all_reduce").status
-
-
-def test_a_backend_that_moves_no_data_is_left_alone():
-    assert run(no_data, 2) == [([1, 1], "untested")] * 2
-
-
-def no_other_ranks(rank):
-    from distcompat.groups import setup as groups
-
-    groups._THREAD_TIMEOUT = 0.2
-    standins.register("hollow", done, extra={"__init__": hollow_init})
-    init("hollow", store=dist.HashStore(), rank=0, world_size=64)
-    return distcompat.capabilities().notes
+    assert tensor.tolist() == [1, 1]
+    assert distcompat.capabilities().verdict("all_reduce").status == "untested"
 
 
 def hollow_init(self, store, rank, size, timeout):
     dist.ProcessGroup.__init__(self, rank, size)
 
 
-def test_one_process_that_pretends_to_be_many_is_left_alone():
-    assert run(no_other_ranks, 1) == [("Left alone: its other ranks never came.",)]
+@on_ranks(1)
+def test_one_process_that_pretends_to_be_many_is_left_alone(rank):
+    from distcompat.groups import setup as groups
+
+    groups._THREAD_TIMEOUT = 0.2
+    standins.register("hollow", done, extra={"__init__": hollow_init})
+    init("hollow", store=dist.HashStore(), rank=0, world_size=64)
+    assert distcompat.capabilities().notes == ("Left alone: its other ranks never came.",)
 
 
 def several_backends(rank, install_first):
@@ -262,19 +253,16 @@ def test_each_backend_has_its_own_verdicts_which_any_member_passes_on(install_fi
     assert run(several_backends, 3, install_first) == [("", own) for own in probes]
 
 
-def outsider_never_comes(rank):
+@on_ranks(3)
+def test_ranks_outside_a_group_are_never_awaited(rank):
     standins.register("other")
     init()
-    if rank == 0:
-        return True
-    return premul_works(dist.new_group([1, 2], backend="other", use_local_synchronization=True))
+    if rank != 0:
+        assert premul_works(dist.new_group([1, 2], backend="other", use_local_synchronization=True))
 
 
-def test_ranks_outside_a_group_are_never_awaited():
-    assert run(outsider_never_comes, 3) == [True] * 3
-
-
-def subclass_of_a_patched_class(rank):
+@on_ranks(1)
+def test_a_subclass_that_inherits_a_wrapped_method_does_not_recurse(rank):
     init()
 
     class Plain(dist.ProcessGroup):
@@ -282,11 +270,6 @@ def subclass_of_a_patched_class(rank):
 
     with pytest.raises(RuntimeError, match=r"(?i)backend"):
         Plain(0, 1).alltoall_base(torch.ones(1), torch.ones(1), [], [])
-    return True
-
-
-def test_a_subclass_that_inherits_a_wrapped_method_does_not_recurse():
-    assert run(subclass_of_a_patched_class, 1) == [True]
 
 
 def coalescing_backend(rank):

@@ -11,7 +11,7 @@ import standins
 import torch
 import torch.distributed as dist
 from oracle import Case, failures, listing
-from ranks import TORCH, captured_log, init, on_hosts, premul, premul_works, run
+from ranks import TORCH, captured_log, init, on_hosts, on_ranks, premul, premul_works, run
 from sharding import TOLERANCE, error_of, layout_of
 from vendors import VENDORS, Vendor, healthy, xccl_2_10
 
@@ -115,7 +115,9 @@ def test_xccls_integer_min_is_right_with_a_device_set_after_init():
     assert on_device.run(integer_min, 2, True) == [5, 5]
 
 
-def first_communicator(rank):
+@one_stack
+@on_ranks(4)
+def test_oneccls_first_call_is_on_the_whole_group(rank):
     sizes = []
 
     def behave(call):
@@ -124,12 +126,7 @@ def first_communicator(rank):
 
     Vendor("ccl", behave).register()
     init("ccl")
-    return set(sizes)
-
-
-@one_stack
-def test_oneccls_first_call_is_on_the_whole_group():
-    assert run(first_communicator, 4) == [{4}] * 4
+    assert set(sizes) == {4}
 
 
 def input_afterwards(rank, on):

@@ -8,7 +8,7 @@ import pytest
 import standins
 import torch
 import torch.distributed as dist
-from ranks import ROOT, captured_log, init, premul_works, run, run_script
+from ranks import ROOT, captured_log, init, on_ranks, premul_works, run, run_script
 
 import distcompat
 from distcompat.c10d import backend_names, devices
@@ -113,27 +113,23 @@ def test_the_choice_on_simulated_builds(accelerator, has, wanted):
     ]
 
 
-def without_a_driver(rank, name):
-    with pytest.raises((RuntimeError, ValueError), match=r"GPU|CUDA device"):
-        init(name)
-
-
 @pytest.mark.skipif(
     not dist.is_nccl_available() or torch.cuda.is_available(), reason="needs NCCL and no GPU"
 )
 @pytest.mark.parametrize("name", ["nccl", "xccl"])
-def test_a_cuda_build_with_no_driver_still_fails(name):
-    run(without_a_driver, 1, name, env=FORCED)
-
-
-def by_init(rank):
-    device = distcompat.init("nccl")
-    return str(device), dist.get_backend(), dist.get_backend(dist.new_group(backend="nccl"))
+@on_ranks(1, env=FORCED)
+def test_a_cuda_build_with_no_driver_still_fails(rank, name):
+    with pytest.raises((RuntimeError, ValueError), match=r"GPU|CUDA device"):
+        init(name)
 
 
 @on_a_cpu_build
-def test_init_takes_the_device_of_the_backend_that_there_is():
-    assert run(by_init, 2) == [("cpu", "gloo", "gloo")] * 2
+@on_ranks(2)
+def test_init_takes_the_device_of_the_backend_that_there_is(rank):
+    device = distcompat.init("nccl")
+    assert str(device) == "cpu"
+    assert dist.get_backend() == "gloo"
+    assert dist.get_backend(dist.new_group(backend="nccl")) == "gloo"
 
 
 def example_on_the_accelerator(rank, own_backend):

@@ -10,7 +10,16 @@ import torch
 import torch.distributed as dist
 from odd_groups import reconfigure
 from oracle import Case, failures, listing
-from ranks import captured_log, init, launchers_store, needs_torch, premul, premul_works, run
+from ranks import (
+    captured_log,
+    init,
+    launchers_store,
+    needs_torch,
+    on_ranks,
+    premul,
+    premul_works,
+    run,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 import distcompat
@@ -186,13 +195,11 @@ def test_a_merge_with_a_job_on_stock_torch_works_and_warns():
     assert run(merged_with_stock, 2) == [([[2, 1], [2, 1]], 1), ([[2, 2], [1, 1]], 0)]
 
 
-def subclass_reconfigures(rank):
+@on_ranks(2)
+def test_a_subclass_that_reconfigures_itself_loses_its_agreement(rank):
     standins.register("elastic", extra={"reconfigure": lambda self, options: None})
     init("elastic")
     was_repaired = premul_works()
     dist.group.WORLD.reconfigure(None)
-    return was_repaired, "changed" in distcompat.capabilities().notes[0]
-
-
-def test_a_subclass_that_reconfigures_itself_loses_its_agreement():
-    assert run(subclass_reconfigures, 2) == [(True, True)] * 2
+    assert was_repaired
+    assert "changed" in distcompat.capabilities().notes[0]

@@ -18,6 +18,7 @@ from ranks import (
     init,
     launchers_store,
     needs_torch,
+    on_ranks,
     premul_works,
     run,
     run_script,
@@ -74,18 +75,14 @@ def test_a_missing_rank_is_named_on_ascends_store():
     consensus.close()
 
 
-def by_the_groups_timeout(rank):
+@on_ranks(2, deadline=30)
+def test_the_default_deadline_is_the_groups_and_a_failed_install_patches_nothing(rank):
     init(on=False, timeout=timedelta(seconds=2))
     if rank == 0:
         stock = snapshot()
         with pytest.raises(distcompat.MissingRanksError, match=r"rank 1 .* 2 s"):
             distcompat.install()
-        return snapshot() == stock
-    return True
-
-
-def test_the_default_deadline_is_the_groups_and_a_failed_install_patches_nothing():
-    assert run(by_the_groups_timeout, 2, deadline=30) == [True, True]
+        assert snapshot() == stock
 
 
 def less_patient(rank):
@@ -179,7 +176,8 @@ def test_a_broken_probe_gives_one_warning_and_the_catalogues_plan(how):
     assert others == [[]] * 3
 
 
-def only_one_group(rank):
+@on_ranks(2)
+def test_a_backend_that_cannot_make_a_second_group_is_probed_and_repaired(rank):
     groups = []
 
     def created(group):
@@ -189,11 +187,8 @@ def only_one_group(rank):
 
     standins.register("scarce", created=created)
     init("scarce")
-    return premul_works(), distcompat.report().warnings
-
-
-def test_a_backend_that_cannot_make_a_second_group_is_probed_and_repaired():
-    assert run(only_one_group, 2) == [(True, ())] * 2
+    assert premul_works()
+    assert distcompat.report().warnings == ()
 
 
 def patching_breaks(rank):
@@ -249,16 +244,12 @@ def test_ranks_that_differ_are_named_and_follow_one_cautious_plan(what):
         )
 
 
-def another_release(rank):
+@pytest.mark.stack_independent
+@on_ranks(2)
+def test_ranks_with_different_releases_of_distcompat_all_raise(rank):
     distcompat.__version__ += ".post1" * rank
     with pytest.raises(distcompat.SettingsError, match=r"post1 on rank 1"):
         init()
-    return True
-
-
-@pytest.mark.stack_independent
-def test_ranks_with_different_releases_of_distcompat_all_raise():
-    assert run(another_release, 2) == [True, True]
 
 
 def after_killed_attempts(rank):
@@ -286,7 +277,8 @@ def test_keys_left_by_earlier_attempts_are_never_believed():
     ]
 
 
-def restarted_on_one_store(rank):
+@on_ranks(2)
+def test_destroy_and_init_again_on_the_same_store(rank):
     """A stand-in keeps gloo's keys under its own name, so only distcompat's keys are reused."""
     store = launchers_store()
     for attempt in range(3):
@@ -296,14 +288,11 @@ def restarted_on_one_store(rank):
         assert premul_works()
         assert distcompat.capabilities().supports("all_reduce")
         dist.destroy_process_group()
-    return True
 
 
-def test_destroy_and_init_again_on_the_same_store():
-    assert run(restarted_on_one_store, 2) == [True, True]
-
-
-def without_a_store(rank, broken):
+@pytest.mark.parametrize("broken", ["", "check_in", "conclude"])
+@on_ranks(5)
+def test_mpi_agrees_through_the_group_itself_also_after_an_error_on_one_rank(rank, broken):
     """No wheel has MPI, so a stand-in takes its name, and the store is put out of reach."""
     from distcompat.probe import ordinary
 
@@ -316,12 +305,9 @@ def without_a_store(rank, broken):
     init("notmpi")
     assert len(calls) <= 100
     found = distcompat.capabilities()
-    return premul_works(), found.supports("all_reduce", "MAX"), len(distcompat.report().warnings)
-
-
-@pytest.mark.parametrize("broken", ["", "check_in", "conclude"])
-def test_mpi_agrees_through_the_group_itself_also_after_an_error_on_one_rank(broken):
-    assert run(without_a_store, 5, broken) == [(True, not broken, bool(broken))] * 5
+    assert premul_works()
+    assert found.supports("all_reduce", "MAX") == (not broken)
+    assert len(distcompat.report().warnings) == bool(broken)
 
 
 def after_gloo_has_connected(action):
@@ -363,11 +349,10 @@ def store_host_freezes(rank, port):
     store = dist.TCPStore("127.0.0.1", port, 2, is_master=rank == 0)
     with pytest.raises(distcompat.MissingRanksError, match="has frozen"):
         init(store=store, rank=rank, world_size=2, timeout=timedelta(seconds=2))
-    return True
 
 
 def test_a_frozen_store_host_does_not_outlast_the_timeout():
-    assert run(store_host_freezes, 2, free_port(), lost=[0], deadline=25) == [None, True]
+    run(store_host_freezes, 2, free_port(), lost=[0], deadline=25)
 
 
 def interrupted(rank, absent):
@@ -407,25 +392,19 @@ def test_a_missing_rank_is_named_again_and_again_while_the_others_wait(slow, spe
     assert results[slow] == (True, set())
 
 
-def far_apart(rank):
+@needs_torch(2, 8)
+@on_ranks(2, env={"TORCH_GLOO_LAZY_INIT": "1"})
+def test_with_lazy_init_the_ranks_may_be_further_apart_than_the_timeout(rank):
     store = launchers_store()
     time.sleep(4 * rank)
     init(store=store, rank=rank, world_size=2, timeout=timedelta(seconds=2))
-    return premul_works()
+    assert premul_works()
 
 
-@needs_torch(2, 8)
-def test_with_lazy_init_the_ranks_may_be_further_apart_than_the_timeout():
-    assert run(far_apart, 2, env={"TORCH_GLOO_LAZY_INIT": "1"}) == [True, True]
-
-
-def late_in_debug_mode(rank):
+@on_ranks(2)
+def test_waiting_for_a_late_rank_is_no_call_that_the_debug_mode_counts(rank):
     dist.set_debug_level(dist.DebugLevel.DETAIL)
     init(on=False)
     time.sleep(3 * rank)  # Long enough for rank 0 to look for dead ranks.
     distcompat.install()
-    return premul_works()
-
-
-def test_waiting_for_a_late_rank_is_no_call_that_the_debug_mode_counts():
-    assert run(late_in_debug_mode, 2) == [True, True]
+    assert premul_works()

@@ -10,7 +10,7 @@ import ranks
 import torch
 import torch.distributed as dist
 from odd_groups import reconfigure
-from on_nccl import mesh_of, run, start
+from on_nccl import mesh_of, on_ranks, run, start
 from ranks import TORCH, needs_torch
 
 import distcompat
@@ -33,7 +33,13 @@ def use(group, is_late=False):
     assert not distcompat.report().warnings
 
 
-def meshes(rank, device_set, after_a_partial_group):
+@needs_torch(2, 6)
+@pytest.mark.parametrize("after_a_partial_group", [False, True])
+@pytest.mark.parametrize("device_set", DEVICE_SETTINGS)
+@on_ranks(4)
+def test_meshes_of_one_to_three_dimensions_sliced_and_flattened(
+    rank, device_set, after_a_partial_group
+):
     start(rank, device_set=device_set)
     if after_a_partial_group:  # On torch 2.10, its members then have other names for later groups.
         dist.new_group([0, 3])
@@ -48,13 +54,8 @@ def meshes(rank, device_set, after_a_partial_group):
 
 
 @needs_torch(2, 6)
-@pytest.mark.parametrize("after_a_partial_group", [False, True])
-@pytest.mark.parametrize("device_set", DEVICE_SETTINGS)
-def test_meshes_of_one_to_three_dimensions_sliced_and_flattened(device_set, after_a_partial_group):
-    run(meshes, 4, device_set, after_a_partial_group)
-
-
-def splits(rank):
+@on_ranks(4)
+def test_split_groups_and_their_own_splits(rank):
     start(rank, device_set="device_id")
     dist.new_group([0, 3])
     for turn, halves in enumerate(([[0, 1], [2, 3]], [[0, 2], [1, 3]], [[0, 1], [2, 3]])):
@@ -66,12 +67,9 @@ def splits(rank):
     dist.destroy_process_group()
 
 
-@needs_torch(2, 6)
-def test_split_groups_and_their_own_splits():
-    run(splits, 4)
-
-
-def partial_groups(rank, device_set):
+@pytest.mark.parametrize("device_set", DEVICE_SETTINGS)
+@on_ranks(4)
+def test_groups_of_some_of_the_ranks(rank, device_set):
     start(rank, device_set=device_set)
     # Only some members of each pair have seen a group of that shape before.
     for members in ([0, 3], [1, 3], [1, 2], [0, 1, 2], [2]):
@@ -87,11 +85,8 @@ def partial_groups(rank, device_set):
 
 
 @pytest.mark.parametrize("device_set", DEVICE_SETTINGS)
-def test_groups_of_some_of_the_ranks(device_set):
-    run(partial_groups, 4, device_set)
-
-
-def locally_synchronized(rank, device_set):
+@on_ranks(4)
+def test_locally_synchronized_groups(rank, device_set):
     start(rank, device_set=device_set)
     for turn in range(2):
         members = [[0, 1], [2, 3]][rank // 2] if turn else [[0, 2], [1, 3]][rank % 2]
@@ -99,12 +94,9 @@ def locally_synchronized(rank, device_set):
         use(dist.new_group(members, use_local_synchronization=True), is_late=rank == 3)
 
 
-@pytest.mark.parametrize("device_set", DEVICE_SETTINGS)
-def test_locally_synchronized_groups(device_set):
-    run(locally_synchronized, 4, device_set)
-
-
-def verified_siblings(rank):
+@needs_torch(2, 6)
+@on_ranks(4, env={"DISTCOMPAT_VERIFY": "1"})
+def test_the_last_checks_of_split_groups_are_settled(rank):
     start(rank, device_set="device_id")
     dist.new_group([0, 3])
     groups = [dist.split_group(split_ranks=[[0, 1], [2, 3]]) for _ in range(2)]
@@ -118,11 +110,8 @@ def verified_siblings(rank):
 
 
 @needs_torch(2, 6)
-def test_the_last_checks_of_split_groups_are_settled():
-    run(verified_siblings, 4, env={"DISTCOMPAT_VERIFY": "1"})
-
-
-def with_a_call_in_flight(rank):
+@on_ranks(2)
+def test_a_group_that_was_in_use_before_install_gets_no_call_of_ours_out_of_turn(rank):
     """Rank 0 makes a call before distcompat is on, and rank 1 makes it afterwards."""
     start(rank, on=False)
     group, tensors = dist.new_group([0, 1]), [torch.ones(2, device="cuda") for _ in range(3)]
@@ -134,11 +123,6 @@ def with_a_call_in_flight(rank):
         dist.all_reduce(tensor, group=group)
     assert [tensor.tolist() for tensor in tensors] == [[2, 2]] * 3
     assert "more calls on this group than others" in distcompat.report().warnings[0]
-
-
-@needs_torch(2, 6)
-def test_a_group_that_was_in_use_before_install_gets_no_call_of_ours_out_of_turn():
-    run(with_a_call_in_flight, 2)
 
 
 def one_never_comes(rank, on_a_subgroup):

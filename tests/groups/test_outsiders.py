@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from odd_groups import TIMEOUT, by_hand
 from oracle import Case, failures, listing
-from ranks import captured_log, init, launchers_store, needs_torch, premul, run
+from ranks import captured_log, init, launchers_store, needs_torch, on_ranks, premul, run
 
 import distcompat
 
@@ -46,31 +46,30 @@ def test_a_dense_weight_crosses_a_group_made_by_hand_as_on_stock(with_it, when, 
     assert run(weights, 2, with_it, when, name, env={"DISTCOMPAT_FORCE": "gather_fold"}) == expected
 
 
-def sure_gaps(rank):
+@on_ranks(2)
+def test_what_stock_is_sure_to_refuse_stays_repaired(rank):
     in_worlds_of_their_own(rank, on=True)
     group = by_hand(rank, 2)
     dist.all_reduce(scaled := torch.ones(1), premul(2.0), group)
     dist.broadcast(short := torch.tensor([rank + 5], dtype=torch.int16), 1, group)
-    return scaled.item(), short.item(), "attach" in distcompat.capabilities(group).notes[0]
+    assert scaled.item() == 4
+    assert short.item() == 6
+    assert "attach" in distcompat.capabilities(group).notes[0]
 
 
-def test_what_stock_is_sure_to_refuse_stays_repaired():
-    assert run(sure_gaps, 2) == [(4, 6, True)] * 2
-
-
-def never_probed(rank):
+@on_ranks(2)
+def test_no_probe_is_sent_on_such_a_group(rank):
     calls = []
     standins.register("counted", lambda call: calls.append(call.group.size()) or call.run())
     in_worlds_of_their_own(rank, rank == 0, "counted")
     dist.all_reduce(tensor := torch.ones(2, 2).t(), group=by_hand(rank, 2, "counted"))
-    return calls.count(2), tensor.sum().item()
+    assert calls.count(2) == 1
+    assert tensor.sum().item() == 8
 
 
-def test_no_probe_is_sent_on_such_a_group():
-    assert run(never_probed, 2) == [(1, 8)] * 2
-
-
-def attached(rank, is_registered):
+@pytest.mark.parametrize("is_registered", [True, pytest.param(False, marks=needs_torch(2, 6))])
+@on_ranks(3)
+def test_attach_repairs_any_group_and_detach_leaves_it_stock(rank, is_registered):
     in_worlds_of_their_own(rank, on=rank == 0)
     if is_registered:
         group = by_hand(rank, 3)
@@ -94,15 +93,11 @@ def attached(rank, is_registered):
     distcompat.detach(group)
     with pytest.raises(RuntimeError, match="PREMUL_SUM with Gloo"):
         group.allreduce([matrix], options).wait()
-    return distcompat.report().warnings
+    assert distcompat.report().warnings == ()
 
 
-@pytest.mark.parametrize("is_registered", [True, pytest.param(False, marks=needs_torch(2, 6))])
-def test_attach_repairs_any_group_and_detach_leaves_it_stock(is_registered):
-    assert run(attached, 3, is_registered) == [()] * 3
-
-
-def attached_again(rank):
+@on_ranks(3)
+def test_a_group_of_torchs_own_can_be_detached_and_attached_again(rank):
     init()
     group = dist.new_group([0, 1])
     with pytest.raises(distcompat.DistCompatError, match="of which this rank is a member"):
@@ -110,15 +105,11 @@ def attached_again(rank):
     if rank < 2:
         distcompat.detach(group)
         distcompat.attach(group)
-        return listing([failures(oracle.random_cases(3, 30), group)])
-    return ""
+        assert listing([failures(oracle.random_cases(3, 30), group)]) == ""
 
 
-def test_a_group_of_torchs_own_can_be_detached_and_attached_again():
-    assert run(attached_again, 3) == [""] * 3
-
-
-def changes_size(rank):
+@on_ranks(2)
+def test_a_group_whose_size_changes_goes_back_to_stock(rank):
     sizes = []
     standins.register("elastic", extra={"size": lambda self: sizes[0] if sizes else 2})
     init("elastic")
@@ -126,11 +117,7 @@ def changes_size(rank):
     sizes.append(3)
     with pytest.raises(RuntimeError, match="PREMUL_SUM with Gloo"):
         dist.all_reduce(torch.ones(1), premul(1.0))
-    return "changed" in distcompat.capabilities().notes[0]
-
-
-def test_a_group_whose_size_changes_goes_back_to_stock():
-    assert run(changes_size, 2) == [True, True]
+    assert "changed" in distcompat.capabilities().notes[0]
 
 
 def split(rank):

@@ -11,7 +11,7 @@ import oracle
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import TORCH, init, needs_torch, run
+from ranks import TORCH, init, needs_torch, on_ranks, run
 from torch.nn.parallel import DistributedDataParallel
 
 import distcompat
@@ -69,17 +69,14 @@ def without_nans():
     return oracle.listing([oracle.failures(cases)])
 
 
-def checked_for_nan(rank):
+@needs_torch(2, 16)
+@on_ranks(2, env={"TORCH_DIST_NAN_CHECK": "1"})
+def test_the_nan_check_leaves_the_probe_alone_and_still_guards_the_job(rank):
     init(timeout=timedelta(seconds=20))
     assert not (failed := without_nans()), failed
     with pytest.raises(RuntimeError, match=r"(?i)nan"):
         dist.all_reduce(torch.tensor([float("nan")]))
-    return distcompat.report().warnings
-
-
-@needs_torch(2, 16)
-def test_the_nan_check_leaves_the_probe_alone_and_still_guards_the_job():
-    assert run(checked_for_nan, 2, env={"TORCH_DIST_NAN_CHECK": "1"}) == [(), ()]
+    assert distcompat.report().warnings == ()
 
 
 def recorded_on_nccl(rank):

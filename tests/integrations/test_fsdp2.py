@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import TORCH, captured_log, init, needs_torch, run, run_script
+from ranks import TORCH, captured_log, init, needs_torch, on_ranks, run, run_script
 from sharding import TOLERANCE, error_of, layout_of, sharded
 from torch import nn
 
@@ -147,7 +147,8 @@ def test_fsdp2_is_patched_when_the_user_imports_it():
     assert code == 0, output
 
 
-def with_an_all_reduce_hook(rank):
+@on_ranks(2)
+def test_an_all_reduce_hook_sees_divided_gradients_where_sum_is_forced(rank):
     """The hook clips, so the scale of what it sees decides the gradient."""
     init()
     found = []
@@ -157,8 +158,4 @@ def with_an_all_reduce_hook(rank):
         model[0].set_all_reduce_hook(lambda gradients: gradients.clamp_(max=5))
         model(torch.tensor([[2.0, 12.0]])).sum().backward()
         found.append(model[0].weight.grad.full_tensor()[0].tolist())
-    return found
-
-
-def test_an_all_reduce_hook_sees_divided_gradients_where_sum_is_forced():
-    assert run(with_an_all_reduce_hook, 2) == [[[1, 5], [1, 5], [1, 5], [4, 5]]] * 2
+    assert found == [[1, 5], [1, 5], [1, 5], [4, 5]]

@@ -9,7 +9,7 @@ import oracle
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import holdings, init, needs_torch, premul, run, run_script
+from ranks import holdings, init, needs_torch, on_ranks, premul, run, run_script
 
 import distcompat
 from distcompat.api import install
@@ -19,7 +19,8 @@ from distcompat.probe import store_consensus
 pytestmark = pytest.mark.extended
 
 
-def wrapped_and_parsed(rank):
+@on_ranks(2)
+def test_a_native_call_is_parsed_only_once(rank):
     init()
     parse, parsed = arguments.parse, []
     arguments.parse = lambda collective, *rest: (
@@ -34,11 +35,7 @@ def wrapped_and_parsed(rank):
         dist.all_gather([a, b], torch.ones(4))
         dist.all_to_all_single(a, b)
         dist.reduce(a, 0, premul(2.0))
-    return parsed
-
-
-def test_a_native_call_is_parsed_only_once():
-    assert run(wrapped_and_parsed, 2) == [["reduce"]] * 2
+    assert parsed == ["reduce"]
 
 
 def second_opinions(rank):
@@ -60,24 +57,19 @@ def test_a_remembered_decision_is_the_one_that_would_be_taken():
         assert remembered == afresh and afresh.total() > 100
 
 
-def one_shape_in_every_guise(rank):
+@on_ranks(2)
+def test_a_remembered_repair_keeps_nothing_of_an_earlier_calls_values_or_layout(rank):
     init()
-    results = []
     for _ in range(2):
         for view in (lambda t: t, lambda t: t.t(), torch._neg_view):
             tensor = view(torch.tensor([[1.0, 2], [3, 4]]) + rank)
             expected = view(torch.tensor([[3.0, 5], [7, 9]]))
             dist.all_reduce(tensor)
-            results.append(torch.equal(tensor, expected))
+            assert torch.equal(tensor, expected)
         for factor in (0.5, 2.0):
             tensor = torch.ones(3)
             dist.all_reduce(tensor, premul(factor))
-            results.append(tensor.tolist() == [2 * factor] * 3)
-    return results
-
-
-def test_a_remembered_repair_keeps_nothing_of_an_earlier_calls_values_or_layout():
-    assert run(one_shape_in_every_guise, 2) == [[True] * 10] * 2
+            assert tensor.tolist() == [2 * factor] * 3
 
 
 def long_run(rank):
@@ -153,7 +145,9 @@ def test_a_broken_install_raises_instead_of_running_unrepaired():
     assert code == 1 and "ModuleNotFoundError" in output and "packaging" in output, output
 
 
-def remembered_kernels(rank):
+@needs_torch(2, 9)
+@on_ranks(2)
+def test_a_functional_call_with_no_gap_is_remembered_until_its_plan_changes(rank):
     import torch.distributed._functional_collectives as funcol
 
     def summed():
@@ -166,15 +160,14 @@ def remembered_kernels(rank):
     before = distcompat.report().fallback_counts, len(install.current().registry.decisions)
     os.environ["DISTCOMPAT_FORCE"] = "avg"
     distcompat.attach(dist.group.WORLD)
-    return before, summed(), distcompat.report().fallback_counts
+    assert before == ({}, 2)
+    assert summed() == [1, 1]
+    assert distcompat.report().fallback_counts == {"avg": 1}
 
 
-@needs_torch(2, 9)
-def test_a_functional_call_with_no_gap_is_remembered_until_its_plan_changes():
-    assert run(remembered_kernels, 2) == [(({}, 2), [1, 1], {"avg": 1})] * 2
-
-
-def repeated_by_each_caller(rank):
+@needs_torch(2, 8)
+@on_ranks(2)
+def test_only_a_caller_that_would_wait_at_once_is_kept_waiting(rank):
     init()
     world, options = dist.group.WORLD, dist.AllreduceOptions()
     options.asyncOp = False
@@ -190,10 +183,5 @@ def repeated_by_each_caller(rank):
         store.set(f"started {turn}", "")
         work.wait()
         found.append(tensor.tolist())
-    return found, [repair.times for repair in distcompat.report().repairs]
-
-
-@needs_torch(2, 8)
-def test_only_a_caller_that_would_wait_at_once_is_kept_waiting():
-    sums = [[value] * 4 for value in (1, 2, 3, 6, 5, 10)]
-    assert run(repeated_by_each_caller, 2) == [(sums, [3, 3])] * 2
+    assert found == [[value] * 4 for value in (1, 2, 3, 6, 5, 10)]
+    assert [repair.times for repair in distcompat.report().repairs] == [3, 3]

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 import torch.distributed.checkpoint as dcp
-from ranks import TORCH, init, needs_torch, premul, run
+from ranks import TORCH, init, needs_torch, on_ranks, on_shared_ranks, premul, run
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
@@ -137,10 +137,6 @@ def compiled(rank, backend="aot_eager"):
         assert (part.tolist(), integers.tolist()) == ([5 + 2 * rank], [3])
 
 
-def compiled_by_inductor(rank):
-    compiled(rank, "inductor")
-
-
 def after_a_graph_break(rank):
     traced = []
 
@@ -213,8 +209,11 @@ def ddp_comm_hooks(rank):
         trains_like_one_process(rank, wrap, torch.bfloat16)
 
 
-def complex_gradients(rank, hook, as_view):
-    init()
+@pytest.mark.parametrize(
+    ("hook", "as_view"), [(None, False), (None, True), (default_hooks.allreduce_hook, False)]
+)
+@on_shared_ranks(2)
+def test_ddp_keeps_the_imaginary_part_of_a_gradient(rank, hook, as_view):
     model = nn.Linear(2, 1, bias=False, dtype=torch.cfloat)
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=as_view)
     if hook:
@@ -222,14 +221,7 @@ def complex_gradients(rank, hook, as_view):
     for _ in range(3):  # DDP rebuilds its buckets in the second step.
         model.zero_grad()
         wrapped(torch.tensor([[1 + 2j, 3 + 4j]]) * (1 + 2 * rank)).real.sum().backward()
-    return model.weight.grad.tolist()
-
-
-@pytest.mark.parametrize(
-    ("hook", "as_view"), [(None, False), (None, True), (default_hooks.allreduce_hook, False)]
-)
-def test_ddp_keeps_the_imaginary_part_of_a_gradient(hook, as_view):
-    assert run(complex_gradients, 2, hook, as_view) == [[[2 - 4j, 6 - 8j]]] * 2
+    assert model.weight.grad.tolist() == [[2 - 4j, 6 - 8j]]
 
 
 def fsdp1(rank):
@@ -249,17 +241,6 @@ def fsdp1(rank):
     torch.testing.assert_close(model(batch[0]), single(batch[0]))
 
 
-def checked(rank, path, on):
-    init(on=on)
-    try:
-        path(rank)
-    except (AssertionError, RuntimeError, ValueError):
-        if on:
-            raise
-        return False
-    return True
-
-
 PATHS = [
     direct_methods,
     functional,
@@ -276,24 +257,34 @@ PATHS = [
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_the_path_is_repaired_and_fails_without_distcompat(path):
-    assert run(checked, 2, path, True) == [True, True]
-    assert run(checked, 2, path, False) == [False, False]
+@on_shared_ranks(2)
+def test_the_path_is_repaired(rank, path):
+    path(rank)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@on_ranks(2)
+def test_the_path_fails_without_distcompat(rank, path):
+    init(on=False)
+    with pytest.raises((AssertionError, RuntimeError, ValueError)):
+        path(rank)
 
 
 @needs_torch(2, 8)
-def test_functional_autograd_goes_through_the_fallbacks():
-    env = {"DISTCOMPAT_FORCE": "via_all_reduce,as_list"}
-    assert run(checked, 2, functional_autograd, True, env=env) == [True, True]
+@on_ranks(2, env={"DISTCOMPAT_FORCE": "via_all_reduce,as_list"})
+def test_functional_autograd_goes_through_the_fallbacks(rank):
+    init()
+    functional_autograd(rank)
 
 
 @needs_torch(2, 8)
 @pytest.mark.extended
 @pytest.mark.skipif(sys.platform != "linux", reason="inductor needs a C++ compiler")
 @pytest.mark.slow
-def test_inductor_compiles_one_graph_and_gets_the_repair():
-    env = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    assert run(checked, 2, compiled_by_inductor, True, deadline=400, env=env) == [True, True]
+@on_ranks(2, deadline=400, env={"TORCHINDUCTOR_COMPILE_THREADS": "1"})
+def test_inductor_compiles_one_graph_and_gets_the_repair(rank):
+    init()
+    compiled(rank, "inductor")
 
 
 def uneven_inputs(rank, counts_all):
@@ -341,17 +332,20 @@ def checkpointed(rank, folder, on, saves):
             state, storage_reader=dcp.FileSystemReader(folder)
         )
     weight = state["weight"].full_tensor() if TORCH >= (2, 8) else state["weight"]
-    return state["steps"].item() == 5 and torch.equal(weight, values)
+    assert state["steps"].item() == 5
+    assert torch.equal(weight, values)
 
 
 @pytest.mark.parametrize(("saved_on", "loaded_on"), [(True, False), (False, True), (True, True)])
 @pytest.mark.extended
 def test_a_checkpoint_resumes_with_and_without_distcompat(tmp_path, saved_on, loaded_on):
-    assert run(checkpointed, 2, tmp_path, saved_on, True) == [True, True]
-    assert run(checkpointed, 2, tmp_path, loaded_on, False) == [True, True]
+    run(checkpointed, 2, tmp_path, saved_on, True)
+    run(checkpointed, 2, tmp_path, loaded_on, False)
 
 
-def with_a_config(rank):
+@needs_torch(2, 16)
+@on_ranks(2)
+def test_a_repaired_functional_call_keeps_its_config(rank):
     seen = []
 
     def behave(call):
@@ -366,9 +360,5 @@ def with_a_config(rank):
     for config in (None, {"max_ctas": 4}):  # The first is tried before it is let through.
         tensor = torch.ones(1, dtype=torch.int16)
         total = funcol.all_reduce(tensor, "sum", dist.group.WORLD, config=config).item()
-    return total, seen[-1]
-
-
-@needs_torch(2, 16)
-def test_a_repaired_functional_call_keeps_its_config():
-    assert run(with_a_config, 2) == [(2, {"max_ctas": 4})] * 2
+    assert total == 2
+    assert seen[-1] == {"max_ctas": 4}

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from device_paths import plain
-from on_device import on_it, run, start
+from on_device import on_it, on_ranks, run, start
 from oracle import Case, failures, listing
 from ranks import captured_log, init, premul
 from sharding import error_of, layout_of
@@ -81,7 +81,8 @@ def first_collective(rank, path, on):
 
     start(rank, Vendor("nccl", doubles_floats), on=on, device_set="after init")
     assert not backend.calls and not backend.communicators
-    return path(rank), backend.communicators
+    assert path(rank) == on  # Each path returns whether its result is right.
+    assert backend.communicators == [2]
 
 
 @pytest.mark.parametrize(
@@ -92,9 +93,9 @@ def first_collective(rank, path, on):
     ],
 )
 def test_a_device_set_after_init_is_probed_at_the_first_collective_by_any_path(path):
-    assert run(first_collective, 2, path, True) == [(True, [2])] * 2
+    run(first_collective, 2, path, True)
     if path in (plain, ddp, fsdp2):
-        assert run(first_collective, 2, path, False) == [(False, [2])] * 2
+        run(first_collective, 2, path, False)
 
 
 def aborts_on_rare_calls(call):
@@ -151,7 +152,9 @@ def wrong_at_size(size):
     return behave
 
 
-def by_size(rank, size):
+@pytest.mark.parametrize("size", [2, 4])
+@on_ranks(4)
+def test_a_fault_at_one_even_size_is_found_and_a_group_of_a_known_shape_is_not_probed(rank, size):
     from accelerator import backend
 
     start(rank, Vendor("nccl", wrong_at_size(size)))
@@ -165,12 +168,9 @@ def by_size(rank, size):
     supported = [
         distcompat.capabilities(g).supports("all_reduce", "MAX") for g in (None, pairs[rank // 2])
     ]
-    return listing([found]), probes, supported
-
-
-@pytest.mark.parametrize("size", [2, 4])
-def test_a_fault_at_one_even_size_is_found_and_a_group_of_a_known_shape_is_not_probed(size):
-    assert run(by_size, 4, size) == [("", [False, True, False], [size == 2, size == 4])] * 4
+    assert listing([found]) == ""
+    assert probes == [False, True, False]
+    assert supported == [size == 2, size == 4]
 
 
 def drops_the_last_rank(call):
@@ -202,23 +202,22 @@ def test_under_hsdp_a_fault_in_one_shard_group_does_not_set_the_ranks_apart():
     assert max(run(hybrid_with_one_bad_group, 4)) < 1e-5
 
 
-def each_sees_one_device(rank, count):
+@pytest.mark.parametrize(("count", "at_init"), [(1, True), (8, False)])
+@pytest.mark.slow
+@on_ranks(2)
+def test_ranks_that_are_all_on_device_0_are_probed(rank, count, at_init):
     from accelerator import backend, device
 
     device.extension.configure(count, True)
     Vendor("nccl", doubles_floats).register_on_the_accelerator()
     torch.sim.set_device(0)
     init("nccl")
-    return bool(backend.calls), plain(rank)
+    assert bool(backend.calls) == at_init
+    assert plain(rank)
 
 
-@pytest.mark.parametrize(("count", "at_init"), [(1, True), (8, False)])
-@pytest.mark.slow
-def test_ranks_that_are_all_on_device_0_are_probed(count, at_init):
-    assert run(each_sees_one_device, 2, count) == [(at_init, True)] * 2
-
-
-def not_by_these(rank):
+@on_ranks(2)
+def test_a_send_a_batch_a_barrier_and_a_capture_never_start_the_probe(rank):
     from accelerator import backend, device
 
     start(rank, "unlisted", device_set="after init")
@@ -239,11 +238,10 @@ def not_by_these(rank):
     work = None if rank else dist.isend(short, 1)
     assert plain(rank)
     (work or dist.irecv(short, 0)).wait()
-    return unprobed, tensor.tolist(), short.item(), distcompat.capabilities().supports("all_reduce")
-
-
-def test_a_send_a_batch_a_barrier_and_a_capture_never_start_the_probe():
-    assert run(not_by_these, 2) == [(5, [1, 1], 7, True)] * 2
+    assert unprobed == 5
+    assert tensor.tolist() == [1, 1]
+    assert short.item() == 7
+    assert distcompat.capabilities().supports("all_reduce")
 
 
 def rare_faults(call):
@@ -308,7 +306,8 @@ def test_a_verdict_says_how_it_is_known():
     ]
 
 
-def beside_gloo(rank):
+@on_ranks(4)
+def test_gloos_private_group_leaves_the_other_backend_out(rank):
     from accelerator import backend
 
     VENDORS["xccl 2.10"].register_on_the_accelerator()
@@ -317,11 +316,10 @@ def beside_gloo(rank):
     cases = [Case("all_reduce", "PREMUL_SUM"), Case("broadcast", layouts=("strided",))]
     found = failures(cases) | failures(cases, device="sim")
     probed = [distcompat.capabilities().supports("all_reduce", device=d) for d in ("cpu", "sim")]
-    return found, probed, backend.communicators, len(backend.created)
-
-
-def test_gloos_private_group_leaves_the_other_backend_out():
-    assert run(beside_gloo, 4) == [({}, [True, True], [4], 1)] * 4
+    assert found == {}
+    assert probed == [True, True]
+    assert backend.communicators == [4]
+    assert len(backend.created) == 1
 
 
 def on_neurons_subgroup(rank, on):

@@ -10,7 +10,7 @@ import on_device
 import pytest
 import torch.distributed as dist
 from device_paths import plain
-from on_device import on_it, run, start
+from on_device import on_it, on_ranks, run, start
 from oracle import Case, failures
 from ranks import captured_log, init, launchers_store
 from vendors import VENDORS, Vendor, doubles_floats, healthy
@@ -20,7 +20,9 @@ import distcompat
 pytestmark = on_device.simulated
 
 
-def without_a_probe(rank, off_on):
+@pytest.mark.parametrize("off_on", [(0, 1), (1,)])
+@on_ranks(2)
+def test_the_switch_on_any_rank_leaves_everything_to_the_catalogue(rank, off_on):
     from accelerator import backend
 
     if rank in off_on:
@@ -30,12 +32,10 @@ def without_a_probe(rank, off_on):
         [Case("all_reduce", "MIN", "int64"), Case("reduce", "PREMUL_SUM")], None, "sim"
     )
     verdict = distcompat.capabilities().verdict("all_reduce")
-    return found, len(backend.calls), verdict.status, len(distcompat.report().warnings)
-
-
-@pytest.mark.parametrize("off_on", [(0, 1), (1,)])
-def test_the_switch_on_any_rank_leaves_everything_to_the_catalogue(off_on):
-    assert run(without_a_probe, 2, off_on) == [({}, 2, "untested", 2 - len(off_on))] * 2
+    assert found == {}
+    assert len(backend.calls) == 2
+    assert verdict.status == "untested"
+    assert len(distcompat.report().warnings) == 2 - len(off_on)
 
 
 def cannot_connect(rank):
@@ -76,7 +76,8 @@ def test_a_dtype_that_a_device_cannot_hold_costs_only_its_own_trials(name):
         assert (float32, int32) == ("wrong", "native") and float64 != "native"
 
 
-def sticks(rank):
+@on_ranks(2, deadline=40)
+def test_a_probe_that_sticks_raises_on_every_rank_and_the_group_is_not_used_again(rank):
     def behave(call):
         if call.op == "MIN" and rank == 1:
             threading.Event().wait()
@@ -86,11 +87,6 @@ def sticks(rank):
     for _ in range(2):
         with pytest.raises(distcompat.MissingRanksError, match="DISTCOMPAT_PROBE=0"):
             plain(rank)
-    return True
-
-
-def test_a_probe_that_sticks_raises_on_every_rank_and_the_group_is_not_used_again():
-    assert run(sticks, 2, deadline=40) == [True, True]
 
 
 def fails_on_one_rank(rank, where):
@@ -126,7 +122,8 @@ def on_a_store_of_rank_0s(rank, size):
     init("nccl", store=store, rank=rank, world_size=size)
 
 
-def outlives_the_store(rank):
+@on_ranks(3)
+def test_a_connected_subgroup_needs_no_store_for_its_probe(rank):
     launcher, log = launchers_store(), captured_log()
     on_a_store_of_rank_0s(rank, 3)
     group = dist.new_group([1, 2])
@@ -136,18 +133,18 @@ def outlives_the_store(rank):
     if rank == 0:
         dist.destroy_process_group()
         gc.collect()
-        return launcher.set("gone", "")
+        launcher.set("gone", "")
+        return
     launcher.wait(["gone"])
     dist.all_reduce(tensor := on_it([1.0]), group=group)
     verdict = distcompat.capabilities(group).verdict("all_reduce")
-    return tensor.item(), verdict.evidence, tuple(text for level, text in log if level == "WARNING")
+    assert tensor.item() == 2
+    assert verdict.evidence == "tried"
+    assert [text for level, text in log if level == "WARNING"] == []
 
 
-def test_a_connected_subgroup_needs_no_store_for_its_probe():
-    assert run(outlives_the_store, 3)[1:] == [(2, "tried", ())] * 2
-
-
-def a_thread_for_each_group(rank):
+@on_ranks(2)
+def test_two_threads_may_probe_two_groups_in_any_order(rank):
     on_a_store_of_rank_0s(rank, 2)
     groups, tensors = [dist.new_group([0, 1]) for _ in range(2)], [on_it([1.0]), on_it([2.0])]
     for group in groups:
@@ -163,8 +160,4 @@ def a_thread_for_each_group(rank):
         time.sleep(0.3)  # It is now waiting for rank 0, which is waiting for this thread.
     use(0)
     second.join() if rank else use(1)
-    return [tensor.item() for tensor in tensors]
-
-
-def test_two_threads_may_probe_two_groups_in_any_order():
-    assert run(a_thread_for_each_group, 2) == [[2, 4]] * 2
+    assert [tensor.item() for tensor in tensors] == [2, 4]

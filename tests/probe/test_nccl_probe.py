@@ -11,7 +11,7 @@ import on_nccl
 import pytest
 import torch
 import torch.distributed as dist
-from on_nccl import run, start
+from on_nccl import on_ranks, run, start
 from oracle import Case, failures
 from ranks import ROOT, TORCH, needs_torch, on_hosts
 
@@ -53,7 +53,8 @@ def test_the_host_waits_at_most_30_times_at_the_start_and_4_for_a_known_shape(de
     run(costs, 3, device_set)
 
 
-def with_syncs_forbidden(rank):
+@on_ranks(2)
+def test_it_works_where_syncs_are_forbidden(rank):
     torch.cuda.set_device(rank)
     tensors = [torch.ones(2, device="cuda", dtype=dtype) for dtype in (torch.float32, torch.int16)]
     torch.cuda.set_sync_debug_mode("error")
@@ -70,10 +71,6 @@ def with_syncs_forbidden(rank):
     assert not distcompat.report().warnings
 
 
-def test_it_works_where_syncs_are_forbidden():
-    run(with_syncs_forbidden, 2)
-
-
 def never_sets_a_device(rank):
     """Every thread of this script, the main one too, stays on device 0."""
     tensor = torch.ones(2, dtype=torch.int16, device=torch.device("cuda", rank))
@@ -84,13 +81,6 @@ def never_sets_a_device(rank):
         dist.all_reduce(each, async_op=True).wait()
         assert each.tolist() == [4, 4]
     distcompat.check()
-
-
-def with_gloo_beside(rank):
-    start(rank)
-    before = fakecuda.counts()
-    dist.all_reduce(torch.ones(1, dtype=torch.int16), group=dist.new_group(backend="gloo"))
-    assert fakecuda.host_syncs(fakecuda.counts() - before) == 0
 
 
 def from_another_thread(rank):
@@ -106,8 +96,12 @@ def test_no_thread_opens_a_context_on_another_ranks_gpu():
     run(never_sets_a_device, 2, shared=[0] if TORCH < (2, 2) else [])
 
 
-def test_a_gloo_group_beside_nccl_leaves_the_gpu_alone():
-    run(with_gloo_beside, 2)
+@on_ranks(2)
+def test_a_gloo_group_beside_nccl_leaves_the_gpu_alone(rank):
+    start(rank)
+    before = fakecuda.counts()
+    dist.all_reduce(torch.ones(1, dtype=torch.int16), group=dist.new_group(backend="gloo"))
+    assert fakecuda.host_syncs(fakecuda.counts() - before) == 0
 
 
 def on_a_faulty_subgroup(rank, on):
@@ -136,7 +130,8 @@ def test_a_subgroup_agrees_and_is_repaired_though_one_of_its_collectives_is_wron
         assert any(run(on_a_faulty_subgroup, 3, False, env=env))
 
 
-def evidence(rank):
+@on_ranks(2)
+def test_a_verdict_says_how_it_is_known(rank):
     start(rank)
     found = distcompat.capabilities()
     assert str(found.verdict("all_reduce", "SUM")) == "native (tried)"
@@ -144,27 +139,20 @@ def evidence(rank):
     assert str(found.verdict("gather")) == "untested"
 
 
-def test_a_verdict_says_how_it_is_known():
-    run(evidence, 2)
-
-
-def on_gh200(rank, variables):
+@needs_torch(2, 8)
+@pytest.mark.parametrize(
+    ("variables", "faults"),
+    [({}, ["nccl-gh200-ll128"]), ({"NCCL_LL128_C2C": "0"}, []), ({"NCCL_PROTO": "^LL128"}, [])],
+)
+@on_ranks(2)
+def test_a_fault_of_the_hardware_is_warned_of_once_the_device_is_known(rank, variables, faults):
     os.environ |= variables
     on_hosts(rank, 1)
     properties = SimpleNamespace(name="NVIDIA GH200", major=9, minor=0)
     torch.cuda.get_device_properties = lambda _: properties
     start(rank, device_set="after init")
     first_call()
-    return [text.split()[2] for text in distcompat.report().warnings]
-
-
-@needs_torch(2, 8)
-@pytest.mark.parametrize(
-    ("variables", "faults"),
-    [({}, ["nccl-gh200-ll128"]), ({"NCCL_LL128_C2C": "0"}, []), ({"NCCL_PROTO": "^LL128"}, [])],
-)
-def test_a_fault_of_the_hardware_is_warned_of_once_the_device_is_known(variables, faults):
-    assert run(on_gh200, 2, variables) == [faults] * 2
+    assert [text.split()[2] for text in distcompat.report().warnings] == faults
 
 
 def python(*arguments, **keywords):

@@ -17,7 +17,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from oracle import Case
-from ranks import TORCH, captured_log, init, needs_torch, premul, premul_works, run, run_script
+from ranks import (
+    TORCH,
+    captured_log,
+    init,
+    needs_torch,
+    on_ranks,
+    premul,
+    premul_works,
+    run,
+    run_script,
+)
 
 import distcompat
 from distcompat.c10d.spelling import LOCAL_GRID
@@ -289,7 +299,9 @@ def test_the_full_probe_has_nothing_in_flight_with_a_coalesced_gather():
     assert max(map(len, seen)) > 10
 
 
-def collectives_tried(rank):
+@pytest.mark.stack_independent
+@on_ranks(2)
+def test_start_up_never_tries_gloos_coalesced_gathers(rank):
     tried, run_trials = set(), runner.run_trials
 
     def recorded(trials, *args):
@@ -298,25 +310,20 @@ def collectives_tried(rank):
 
     runner.run_trials = recorded
     init()
-    return {name for name in tried if "coalesced" in name}
+    coalesced = {name for name in tried if "coalesced" in name}
+    assert coalesced == {"all_reduce_coalesced", "reduce_scatter_tensor_coalesced"}
 
 
-@pytest.mark.stack_independent
-def test_start_up_never_tries_gloos_coalesced_gathers():
-    reductions = {"all_reduce_coalesced", "reduce_scatter_tensor_coalesced"}
-    assert run(collectives_tried, 2) == [reductions] * 2
-
-
-def alone(rank):
+@on_ranks(1)
+def test_a_world_of_one(rank):
     init()
-    return premul_works(), distcompat.capabilities().supports("all_reduce")
+    assert premul_works()
+    assert distcompat.capabilities().supports("all_reduce")
 
 
-def test_a_world_of_one():
-    assert run(alone, 1) == [(True, True)]
-
-
-def fake_world(rank, own_rank):
+@pytest.mark.parametrize("own_rank", [0, 3])
+@on_ranks(1)
+def test_the_fake_backend_is_left_alone(rank, own_rank):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     init("fake", store=FakeStore(), rank=own_rank, world_size=8)
@@ -324,15 +331,15 @@ def fake_world(rank, own_rank):
     dist.all_reduce(tensor, dist.ReduceOp.AVG, dist.new_group([0, 3]))
     report = distcompat.report()
     assert "ProcessGroup.allreduce" not in report.patches
-    return tensor.tolist(), distcompat.capabilities().verdict("all_reduce").status, report.warnings
+    assert tensor.tolist() == [1, 1]
+    assert distcompat.capabilities().verdict("all_reduce").status == "untested"
+    assert report.warnings == ()
 
 
-@pytest.mark.parametrize("own_rank", [0, 3])
-def test_the_fake_backend_is_left_alone(own_rank):
-    assert run(fake_world, 1, own_rank) == [([1, 1], "untested", ())]
-
-
-def as_threads(rank, is_after_init):
+@needs_torch(2, 8)
+@pytest.mark.parametrize("is_after_init", [False, True])
+@on_ranks(1)
+def test_ranks_that_are_threads_of_one_process(rank, is_after_init):
     from torch.testing._internal.distributed import multi_threaded_pg
 
     multi_threaded_pg._install_threaded_pg()
@@ -351,10 +358,4 @@ def as_threads(rank, is_after_init):
         thread.start()
     for thread in threads:
         thread.join()
-    return results
-
-
-@needs_torch(2, 8)
-@pytest.mark.parametrize("is_after_init", [False, True])
-def test_ranks_that_are_threads_of_one_process(is_after_init):
-    assert run(as_threads, 1, is_after_init) == [{0: (True, True), 1: (True, True)}]
+    assert results == {0: (True, True), 1: (True, True)}

@@ -196,16 +196,13 @@ CHECKS = [
 ]
 
 
-def all_checks(rank):
+@on_nccl.on_ranks(3, deadline=DEADLINE)
+def test_values_races_faults_and_counts(rank):
+    """They share three ranks, since starting those takes longer than the checks."""
     on_nccl.start(rank, on=False)
     for check in CHECKS:
         check(rank)
         assert fakecuda.problems() == [], check.__name__
-
-
-def test_values_races_faults_and_counts():
-    """They share three ranks, since starting those takes longer than the checks."""
-    on_nccl.run(all_checks, 3, deadline=DEADLINE)
 
 
 def race(rank):

@@ -177,19 +177,18 @@ def right(value):
 def behind_slow_work(rank, backend, device):
     """A step on the wrong stream would read the input before the slow kernels have written it."""
     start(rank, backend, device)
-    module, results = getattr(torch, device), []
+    module = getattr(torch, device)
     for value, is_async in [(1, True), (2, False), (3, True)]:
         with module.stream(module.Stream()):
             slow = torch.eye(2048 if device != "cpu" else 2, device=device)
             for _ in range(50):
                 slow = slow @ slow
             result = repaired_calls(slow[0, :1] * value, is_async)
-            results.append(result.tolist() == right(value))
-    return all(results)
+            assert result.tolist() == right(value)
 
 
 def test_fallbacks_keep_the_order_of_the_callers_stream(target):
-    assert on(target, behind_slow_work) == [True] * target[2]
+    on(target, behind_slow_work)
 
 
 def captured(rank, backend, device, is_async):
@@ -200,19 +199,17 @@ def captured(rank, backend, device, is_async):
     torch.cuda.synchronize()
     with torch.cuda.graph(graph):
         result = repaired_calls(source, is_async)
-    replays = []
     for value in (2, 5):
         source.fill_(value)
         graph.replay()
-        replays.append(result.tolist() == right(value))
-    return all(replays)
+        assert result.tolist() == right(value)
 
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_fallbacks_can_be_captured_in_a_cuda_graph(target, is_async):
     if target[:2] != ("nccl", "cuda"):
         pytest.skip("needs NCCL")
-    assert on(target, captured, is_async) == [True] * target[2]
+    on(target, captured, is_async)
 
 
 @pytest.mark.stack_independent

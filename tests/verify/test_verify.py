@@ -10,7 +10,7 @@ import ranks
 import torch
 import torch.distributed as dist
 from injected import after, arm, caught, flip_a_bit, halve, make, numbers
-from ranks import ROOT, init, needs_torch, run, run_script
+from ranks import ROOT, init, needs_torch, on_ranks, run, run_script
 from torch.distributed import destroy_process_group  # Before distcompat is on.
 from torch.nn.parallel import DistributedDataParallel
 
@@ -98,7 +98,9 @@ def test_all_raise_at_one_call_whatever_their_settings(every, fault_at, spares_c
     assert number < raised_at <= number + 128 and suspects == (1,)
 
 
-def only_the_exchange(rank):
+@pytest.mark.stack_independent
+@on_ranks(2)
+def test_a_fault_in_the_exchange_alone_is_raised_on_all_members_too(rank):
     injected.start(rank)
     make("all_reduce")
     distcompat.check()
@@ -106,11 +108,6 @@ def only_the_exchange(rank):
     arm(after(flip_a_bit, only=1), lambda call: call.op is None)
     with pytest.raises(WrongResultError, match="its own all_gather"):
         distcompat.check()
-
-
-@pytest.mark.stack_independent
-def test_a_fault_in_the_exchange_alone_is_raised_on_all_members_too():
-    run(only_the_exchange, 2)
 
 
 def mismatched(rank):

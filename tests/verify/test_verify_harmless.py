@@ -14,7 +14,7 @@ import standins
 import torch
 import torch.distributed as dist
 from injected import judged, recorded
-from ranks import holdings, init, needs_torch, premul, run
+from ranks import holdings, init, needs_torch, on_ranks, premul, run
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -80,7 +80,8 @@ KINDS = ("cancellation", "heavy tails", "subnormals", "overflow", "special")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.int64)
 
 
-def awkward_numbers(rank):
+@on_ranks(3, env=EVERY)
+def test_awkward_numbers_raise_nothing(rank):
     init()
     generator = random.Random(15)
     for seed in range(240):
@@ -92,11 +93,7 @@ def awkward_numbers(rank):
         dist.reduce_scatter_tensor(whole[:length].clone(), whole, op)
         dist.all_to_all_single(torch.empty_like(whole), whole)
         dist.all_reduce(whole, op)
-    return all_were_right()
-
-
-def test_awkward_numbers_raise_nothing():
-    assert run(awkward_numbers, 3, env=EVERY) == [720] * 3
+    assert all_were_right() == 720
 
 
 @pytest.mark.stack_independent
@@ -182,7 +179,8 @@ class Seen(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def with_private_facts(rank):
+@on_ranks(2, env=EVERY)
+def test_async_calls_stay_async_and_a_ranks_private_facts_do_not_matter(rank):
     init()
     store, tensors = dist.distributed_c10d._get_default_store(), torch.ones(30, 2).unbind()
     if rank == 1:
@@ -202,14 +200,15 @@ def with_private_facts(rank):
         dist.all_reduce(torch.ones(2), async_op=True).wait()
         distcompat.check()
     verified = distcompat.report().verified
-    return seen.names, verified["right"], verified["skipped"]
+    assert seen.names == ("c10d",)
+    assert verified["right"] == 32
+    assert verified["skipped"] == 80
 
 
-def test_async_calls_stay_async_and_a_ranks_private_facts_do_not_matter():
-    assert run(with_private_facts, 2, env=EVERY) == [(("c10d",), 32, 80)] * 2
-
-
-def capturing(rank):
+@on_device.simulated[0]
+@on_device.simulated[1]
+@on_device.on_ranks(2, env=EVERY)
+def test_nothing_is_added_to_a_graph_that_is_being_captured(rank):
     from accelerator import backend
 
     on_device.start(rank, "rccl healthy")
@@ -221,13 +220,9 @@ def capturing(rank):
         for _ in range(70):
             dist.all_reduce(tensor, dist.ReduceOp.MAX)
     torch.sim.is_current_stream_capturing = lambda: False
-    return len(backend.calls) - before, set(seen.names), all_were_right()
-
-
-@on_device.simulated[0]
-@on_device.simulated[1]
-def test_nothing_is_added_to_a_graph_that_is_being_captured():
-    assert on_device.run(capturing, 2, env=EVERY) == [(70, {"c10d"}, 32)] * 2
+    assert len(backend.calls) - before == 70
+    assert set(seen.names) == {"c10d"}
+    assert all_were_right() == 32
 
 
 def long_run(rank):
@@ -312,7 +307,8 @@ def test_calls_with_no_one_right_result_are_not_judged():
     assert run(loose_calls, 2, env=env) == [(2, 2), (3, 2)]
 
 
-def padded_bools(rank):
+@on_ranks(2, env=EVERY)
+def test_the_bytes_that_torch_empty_leaves_in_a_bool_are_no_alarm(rank):
     init()
     generator = torch.Generator().manual_seed(rank)
     junk = torch.randint(256, (2, 600), generator=generator, dtype=torch.uint8) & 0xC1
@@ -321,11 +317,7 @@ def padded_bools(rank):
     dist.all_to_all_single(torch.empty_like(padded), padded)
     for op in ("SUM", "PRODUCT", "MIN", "MAX", "BAND", "BXOR"):
         dist.all_reduce(junk.clone().view(torch.bool), getattr(dist.ReduceOp, op))
-    return all_were_right()
-
-
-def test_the_bytes_that_torch_empty_leaves_in_a_bool_are_no_alarm():
-    assert run(padded_bools, 2, env=EVERY) == [8, 8]
+    assert all_were_right() == 8
 
 
 class Awaited(torch._C._distributed_c10d.Work):
@@ -378,7 +370,9 @@ def test_a_backend_may_take_one_call_at_a_time_or_lack_the_calls_of_verifying():
         assert "Nothing is verified" in gather and "uint8" in gather and "int32" in reduce
 
 
-def from_callbacks(rank):
+@needs_torch(2, 8)
+@on_ranks(2, env=EVERY)
+def test_calls_on_the_backends_own_thread_are_counted_and_nothing_waits_there(rank):
     """Each call is made on the backend's only thread, by the callback of the one before."""
     tasks, tensor, has_ended = one_worker.start("unlisted"), torch.ones(1), threading.Event()
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
@@ -390,12 +384,7 @@ def from_callbacks(rank):
     tasks.put(lambda: chain(100))
     assert has_ended.wait(30)
     distcompat.check()
-    return distcompat.report().verified["skipped"]
-
-
-@needs_torch(2, 8)
-def test_calls_on_the_backends_own_thread_are_counted_and_nothing_waits_there():
-    assert run(from_callbacks, 2, env=EVERY) == [101, 101]
+    assert distcompat.report().verified["skipped"] == 101
 
 
 @pytest.mark.stack_independent
