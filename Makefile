@@ -14,6 +14,8 @@ NUMPY := $(if $(filter 2.1.% 2.2.%,$(TORCH)),'numpy<2')
 # Where writing bytecode is turned off, every rank would compile its modules again.
 export PYTHONDONTWRITEBYTECODE :=
 
+# Those of tests/support/stacks.py. The longest comes first, for make -j.
+STACKS ?= 2.16 2.9 2.1 2.8 2.6 2.10 2.13
 # The stacks that make test-nccl runs: the oldest, the newest, and one whose meshes are split.
 NCCL_STACKS ?= 2.16 2.10 2.1
 
@@ -34,8 +36,7 @@ lint: $(VENV)/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The longest first, for make -j2.
-stacks: $(addprefix stack-,2.16 2.9 2.1 2.8 2.6 2.10 2.13)
+stacks: $(addprefix stack-,$(STACKS))
 
 # torch's real ProcessGroupNCCL, over the mock of CUDA and NCCL in tests/fakecuda.
 test-nccl: $(addprefix nccl-,$(NCCL_STACKS))

@@ -62,6 +62,7 @@ def test_unset_it_loads_nothing_and_set_it_does_not_import_torch(python, tmp_pat
     assert python(LOADED, DISTCOMPAT="1") == (0, "True False\n")
 
 
+@pytest.mark.stacks("2.1")
 @pytest.mark.slow
 @pytest.mark.parametrize("variable", ["DISTCOMPAT", "DISTCOMPAT_VERIFY"])
 def test_the_variable_alone_repairs_a_script(python, variable):

@@ -15,8 +15,6 @@ from vendors import VENDORS
 
 import distcompat
 
-pytestmark = pytest.mark.extended
-
 
 def import_first(rank):
     import distcompat.auto  # noqa: F401

@@ -210,6 +210,7 @@ def test_run_under_torchrun_and_around_it(job):
     assert lines(call(*COMMAND, *torchrun(job, "plain"))) == BOTH_RANKS
 
 
+@pytest.mark.stacks("2.1", "2.9")
 @needs_mpi
 def test_run_and_init_under_a_real_mpiexec(job):
     assert lines(mpiexec(*COMMAND, job, "plain")) == BOTH_RANKS
@@ -227,6 +228,7 @@ main(["run", *sys.argv[1:]])
 """
 
 
+@pytest.mark.stacks("2.9")
 @needs_mpi
 def test_mpi4py_gives_what_the_launcher_does_not(job):
     assert lines(mpiexec(sys.executable, "-c", LIKE_AURORA, job, "plain")) == BOTH_RANKS
@@ -250,6 +252,7 @@ print(f"initialized {is_up}")  # In one write, or the ranks' words may mix.
 """
 
 
+@pytest.mark.stacks("2.9")
 @needs_mpi
 @pytest.mark.parametrize("mode", ["mpi", "pmi"])
 def test_mpi_is_initialized_where_oneccl_will_need_it(tmp_path, monkeypatch, mode):
@@ -300,6 +303,7 @@ def test_the_torchrun_example():
     example("torchrun.sh", MASTER_PORT=str(free_port()))
 
 
+@pytest.mark.stacks("2.9")
 @needs_mpi
 @pytest.mark.skipif(TORCH != (2, 9), reason="it uses MPICH's flags, as Aurora does")
 def test_the_aurora_example_with_mpichs_mpiexec(tmp_path):

@@ -217,6 +217,7 @@ def test_under_torchrun():
     assert is_healthy(call(sys.executable, *torchrun(*DOCTOR[1:], "--json", "--backend", "gloo")))
 
 
+@pytest.mark.stacks("2.9")
 @needs_mpi
 def test_under_mpiexec():
     assert is_healthy(mpiexec(*DOCTOR, "--json", "--backend", "gloo", "--timeout", "100"))
@@ -247,7 +248,6 @@ def test_on_torchs_mpi_backend_which_has_no_store(tmp_path):
 
 
 @needs_mpi
-@pytest.mark.extended
 def test_under_an_mpiexec_that_gives_no_node_size_mpi4py_gives_the_address():
     unset = ["env", "-u", "MPI_LOCALNRANKS", "-u", "OMPI_COMM_WORLD_LOCAL_SIZE"]
     assert is_healthy(mpiexec(*unset, *DOCTOR, "--json", "--backend", "gloo", "--timeout", "100"))

@@ -15,6 +15,8 @@ from ranks import ROOT, TORCH, run_script
 from distcompat.environment import libraries, packages
 from distcompat.environment.versions import readable, release
 
+pytestmark = pytest.mark.stacks("2.8", "2.13")
+
 one_stack = pytest.mark.stack_independent
 
 HEADER = (

@@ -13,8 +13,6 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from ranks import init, launchers_store, needs_torch, on_ranks, on_shared_ranks, premul, run_script
 
-pytestmark = pytest.mark.extended
-
 
 def start(kind, rank):
     """An async repaired call on two ranks, the tensor that it writes, and the right answer."""

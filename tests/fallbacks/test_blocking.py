@@ -2,7 +2,6 @@
 
 from datetime import timedelta
 
-import pytest
 import ranks
 import standins
 import torch
@@ -43,7 +42,6 @@ def first_of_its_kind(rank, is_cured):
     return tensor.tolist()
 
 
-@pytest.mark.extended
 def test_a_trial_that_blocks_an_async_call_is_named_as_the_cause_with_a_cure_that_works():
     error, _ = ranks.run(first_of_its_kind, 2, False, deadline=60)
     assert "this wait is the cause: make one such call earlier on all members" in error

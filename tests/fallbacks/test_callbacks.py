@@ -17,6 +17,8 @@ from vendors import ccl_on_cpu
 import distcompat
 from distcompat.c10d.spelling import Work
 
+pytestmark = pytest.mark.stacks("all")
+
 SUM, AVG = dist.ReduceOp.SUM, dist.ReduceOp.AVG
 
 on_both = pytest.mark.parametrize("name", ["mpi", "unlisted"])

@@ -14,6 +14,8 @@ from ranks import TORCH, init, needs_torch, on_ranks, on_shared_ranks, premul, r
 import distcompat
 from distcompat.fallbacks import pending
 
+pytestmark = pytest.mark.stacks("2.1", "2.6", "2.16")
+
 
 def every_reduction(rank, members):
     init()
@@ -49,6 +51,7 @@ def random_calls(rank, seed, count):
     return found
 
 
+@pytest.mark.stacks("all")
 def test_random_calls_layouts_groups_and_ways_to_wait():
     assert not listing(run(random_calls, 3, 1, 1200))
 
@@ -61,7 +64,7 @@ def test_random_calls_layouts_groups_and_ways_to_wait():
         "via_all_reduce,via_broadcast,contiguous,flatten",
     ],
 )
-@pytest.mark.extended
+@pytest.mark.stacks()
 def test_forced_fallbacks_give_the_same_results(forced):
     assert not listing(run(random_calls, 3, 2, 300, env={"DISTCOMPAT_FORCE": forced}))
 
@@ -91,7 +94,7 @@ def test_a_column_is_reduced_and_its_neighbour_left_alone():
 
 
 @pytest.mark.parametrize("forced", ["", "avg"])
-@pytest.mark.extended
+@pytest.mark.stacks()
 @on_ranks(3)
 def test_avg_neither_overflows_nor_underflows_and_rounds_towards_zero(rank, forced):
     os.environ["DISTCOMPAT_FORCE"] = forced
@@ -113,7 +116,7 @@ def test_avg_neither_overflows_nor_underflows_and_rounds_towards_zero(rank, forc
     assert negative.tolist() == [0, 0, -3]
 
 
-@pytest.mark.extended
+@pytest.mark.stacks()
 @on_shared_ranks(2)
 def test_the_factor_may_be_a_tensor_and_differ_by_rank(rank):
     factor = torch.tensor([rank + 1.0], requires_grad=True)
@@ -126,7 +129,7 @@ def test_the_factor_may_be_a_tensor_and_differ_by_rank(rank):
     assert not part.requires_grad
 
 
-@pytest.mark.extended
+@pytest.mark.stacks()
 @on_shared_ranks(2)
 def test_a_request_with_no_meaning_raises_and_changes_nothing(rank):
     requests = [
@@ -221,7 +224,7 @@ def own_part_on_both_sides(rank):
 
 
 @pytest.mark.parametrize("forced", ["", "via_broadcast,via_all_reduce"])
-@pytest.mark.extended
+@pytest.mark.stacks()
 def test_a_ranks_own_part_may_be_in_its_list(forced):
     assert run(own_part_on_both_sides, 2, env={"DISTCOMPAT_FORCE": forced}) == [
         [[0, 10], [10], [0, 11], [0, 10], [0]],
@@ -239,7 +242,7 @@ def under_autocast(rank):
     return mine.item(), [part.item() for part in received]
 
 
-@pytest.mark.extended
+@pytest.mark.stacks()
 def test_under_autocast_to_another_dtype():
     env = {"DISTCOMPAT_FORCE": "as_single,via_all_reduce"}
     assert run(under_autocast, 2, env=env) == [(1, [0, 1]), (5, [2, 3])]

@@ -22,6 +22,8 @@ from vendors import VENDORS
 
 import distcompat
 
+pytestmark = pytest.mark.stacks("2.16")
+
 
 def record_the_wire(calls):
     """At the dispatcher, so that native calls, fallbacks and C++ callers are all seen alike."""

@@ -11,8 +11,6 @@ from standins import done
 
 import distcompat
 
-pytestmark = pytest.mark.extended
-
 
 class VendorError(Exception):
     pass

@@ -24,6 +24,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import distcompat
 
+pytestmark = pytest.mark.stacks("2.16")
+
 TIMEOUT = timedelta(seconds=20)
 VERIFYING = {"DISTCOMPAT_VERIFY": "1"}
 

@@ -33,8 +33,6 @@ from distcompat.probe import private as private_probe
 from distcompat.probe import runner, selection, store_consensus
 from distcompat.probe.store_consensus import StoreConsensus
 
-pytestmark = pytest.mark.extended
-
 IMPATIENT = {"DISTCOMPAT_TIMEOUT": "1"}
 
 

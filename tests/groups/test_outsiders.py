@@ -14,6 +14,8 @@ from ranks import captured_log, init, launchers_store, needs_torch, on_ranks, pr
 
 import distcompat
 
+pytestmark = pytest.mark.stacks("2.16")
+
 
 def in_worlds_of_their_own(rank, on, backend="gloo"):
     init(backend, on=on, store=dist.HashStore(), rank=0, world_size=1)
@@ -171,6 +173,7 @@ def with_torchft(rank):
     return [text for level, text in log if level == "WARNING" and "NOT repaired" in text]
 
 
+@pytest.mark.stacks("2.13")
 @pytest.mark.skipif(not importlib.util.find_spec("torchft"), reason="needs torchft")
 def test_torchfts_group_is_stock_until_attached_and_again_after_each_reconfiguration():
     for (warning,) in run(with_torchft, 3):

@@ -16,6 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import distcompat
 
+pytestmark = pytest.mark.stacks("2.16")
+
 
 def recorded(rank, on):
     """Rank 1 stalls before the last call."""

@@ -9,6 +9,8 @@ import torch
 import watched
 from ranks import TORCH, run_script
 
+pytestmark = pytest.mark.stacks("2.8")
+
 
 def needs(package):
     return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")

@@ -12,7 +12,7 @@ from torch import nn
 
 import distcompat
 
-pytestmark = needs_torch(2, 8)
+pytestmark = [needs_torch(2, 8), pytest.mark.stacks("2.8", "2.10", "2.16")]
 
 
 def every_setting(rank, kind, shape):
@@ -32,7 +32,7 @@ def every_setting(rank, kind, shape):
     ("kind", "shape"),
     [
         ("shard", (2,)),
-        pytest.param("shard", (3,), marks=pytest.mark.extended),
+        pytest.param("shard", (3,), marks=pytest.mark.stacks()),
         ("shard", (1,)),
         ("shard", (2, 2)),
         ("shard", (4, 1)),

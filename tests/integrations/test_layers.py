@@ -12,6 +12,8 @@ import distcompat
 from distcompat.faults import catalogue
 from distcompat.faults.fault import Situation
 
+pytestmark = pytest.mark.stacks("all")
+
 
 def attempt(call):
     try:

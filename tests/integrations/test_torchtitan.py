@@ -6,6 +6,8 @@ import pytest
 from ranks import run_script
 from titan_jobs import TRIED, metrics, train
 
+pytestmark = pytest.mark.stacks("2.10", "2.13", "2.16")
+
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):

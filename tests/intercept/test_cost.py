@@ -16,8 +16,6 @@ from distcompat.api import install
 from distcompat.c10d import arguments
 from distcompat.probe import store_consensus
 
-pytestmark = pytest.mark.extended
-
 
 @on_ranks(2)
 def test_a_native_call_is_parsed_only_once(rank):

@@ -1,11 +1,14 @@
 """Every collective of this torch is wrapped, or listed as left alone."""
 
+import pytest
 import ranks
 import torch
 import torch.distributed as dist
 
 import distcompat
 from distcompat.intercept import coverage
+
+pytestmark = pytest.mark.stacks("all")
 
 
 def test_this_torch_has_no_collective_that_is_unknown():

@@ -18,6 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import distcompat
 
+pytestmark = pytest.mark.stacks("2.1", "2.6", "2.16")
+
 AVG = dist.ReduceOp.AVG
 
 
@@ -278,7 +280,7 @@ def test_functional_autograd_goes_through_the_fallbacks(rank):
 
 
 @needs_torch(2, 8)
-@pytest.mark.extended
+@pytest.mark.stacks()
 @pytest.mark.skipif(sys.platform != "linux", reason="inductor needs a C++ compiler")
 @pytest.mark.slow
 @on_ranks(2, deadline=400, env={"TORCHINDUCTOR_COMPILE_THREADS": "1"})
@@ -337,7 +339,7 @@ def checkpointed(rank, folder, on, saves):
 
 
 @pytest.mark.parametrize(("saved_on", "loaded_on"), [(True, False), (False, True), (True, True)])
-@pytest.mark.extended
+@pytest.mark.stacks()
 def test_a_checkpoint_resumes_with_and_without_distcompat(tmp_path, saved_on, loaded_on):
     run(checkpointed, 2, tmp_path, saved_on, True)
     run(checkpointed, 2, tmp_path, loaded_on, False)

@@ -37,6 +37,8 @@ from distcompat.plan.cells import COALESCED_GATHERS
 from distcompat.probe import runner, selection
 from distcompat.probe.deadline import Deadline
 
+pytestmark = pytest.mark.stacks("all")
+
 ALL_GAPS = ("refused", "wrong", "distrusted")
 
 
@@ -156,7 +158,7 @@ def answers(rank, backend):
 
 
 @pytest.mark.parametrize("backend", ["gloo", "cpu:gloo", "cpu:gloo,cuda:gloo"])
-@pytest.mark.extended
+@pytest.mark.stacks()
 def test_capabilities_answer_and_rank_0_says_once_what_was_found(backend):
     (has_avg, log), (_, others) = run(answers, 2, backend)
     assert has_avg == (TORCH >= (2, 9))
@@ -270,7 +272,7 @@ def process_state(rank, on):
     )
 
 
-@pytest.mark.extended
+@pytest.mark.stacks()
 def test_the_probe_leaves_no_trace():
     assert run(process_state, 4, True, env={"DISTCOMPAT_WATCH": "0"}) == run(
         process_state, 4, False

@@ -52,6 +52,7 @@ def test_no_example_escapes_these_tests_and_ci():
     assert all(flag in LAUNCHING for flag in FLAGS.values())
 
 
+@pytest.mark.stacks("2.9")
 @needs_mpi
 @pytest.mark.skipif(TORCH != (2, 9), reason="that stack has both FSDP2 and MPICH")
 def test_with_no_edit_under_mpiexec():

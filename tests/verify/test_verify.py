@@ -17,6 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 import distcompat
 from distcompat import WrongResultError
 
+pytestmark = pytest.mark.stacks("2.1", "2.6", "2.16")
+
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("sim", marks=on_device.simulated)])
 REDUCTIONS = ["all_reduce", "reduce", "reduce_scatter_tensor", "reduce_scatter"]
 MOVES = ["broadcast", "all_gather", "all_gather_into_tensor", "gather", "scatter"]

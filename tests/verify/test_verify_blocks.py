@@ -14,8 +14,6 @@ from distcompat.verify import blocks
 SCATTER = Collective.REDUCE_SCATTER_TENSOR
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
-pytestmark = pytest.mark.extended
-
 
 @pytest.fixture(params=["float64", "float32"])
 def summing_in(request, monkeypatch):

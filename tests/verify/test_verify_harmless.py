@@ -157,7 +157,6 @@ def trained(rank, every):
     return losses, torch.rand(1).item(), every and all_were_right()
 
 
-@pytest.mark.extended
 @pytest.mark.slow
 def test_200_steps_in_bfloat16_are_the_same_bit_for_bit_with_the_same_random_numbers():
     for checked, plain in zip(run(trained, 3, 1), run(trained, 3, 0), strict=True):

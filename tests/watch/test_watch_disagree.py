@@ -15,6 +15,8 @@ from watched import line_of, side
 
 import distcompat
 
+pytestmark = pytest.mark.stacks("2.1", "2.6", "2.16")
+
 FAST = {"DISTCOMPAT_PROBE": "0"}
 
 

@@ -295,6 +295,7 @@ def run_all(rank, programs):
         distcompat.check()
 
 
+@pytest.mark.stacks("2.1", "2.6", "2.16")
 def test_correct_programs_raise_no_alarm():
     watched.only(watched.run(run_all, SIZE, PROGRAMS, deadline=180), "calls-differ")
 

@@ -321,6 +321,7 @@ while thread.is_alive():
 """
 
 
+@pytest.mark.stacks("2.1")
 @pytest.mark.skipif(ranks.TORCH >= (2, 6), reason="only old releases allocate without the GIL")
 def test_reading_the_store_beside_a_busy_thread_cannot_crash():
     subprocess.run([sys.executable, "-c", READING_BESIDE_A_BUSY_THREAD], check=True, timeout=200)

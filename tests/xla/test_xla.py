@@ -10,6 +10,8 @@ from replicas import needs_replicas, run, values
 
 import distcompat
 
+pytestmark = pytest.mark.stacks("2.1", "2.9")
+
 
 def members(groups, rank):
     return next(group for group in groups if rank in group)

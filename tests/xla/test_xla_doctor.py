@@ -18,6 +18,8 @@ from distcompat.doctor.report.model import DoctorReport
 from distcompat.doctor.run.progress import Progress
 from distcompat.doctor.xla import settings
 
+pytestmark = pytest.mark.stacks("2.1", "2.9")
+
 INJECT = """
 import os, replicas, torch_xla
 for name in os.environ["INJECTED"].split():
@@ -112,13 +114,13 @@ def with_no_report(rank):
 
 
 @needs_replicas
-@pytest.mark.extended
+@pytest.mark.stacks()
 def test_a_report_that_cannot_be_read_raises_on_every_replica(tmp_path):
     run(with_no_report, 4, env={"DISTCOMPAT_FROM": str(tmp_path / "none.json")})
 
 
 @needs_replicas
-@pytest.mark.extended
+@pytest.mark.stacks()
 def test_a_call_that_aborts_is_named_and_left_out(tmp_path):
     report, findings, _ = doctor(tmp_path, "aborts", "--max-size", "8", "--nproc", "2")
     assert "all_to_all_single" in findings["backend-aborts"][0]["message"]
@@ -126,7 +128,7 @@ def test_a_call_that_aborts_is_named_and_left_out(tmp_path):
 
 
 @needs_replicas
-@pytest.mark.extended
+@pytest.mark.stacks()
 def test_a_compile_that_never_ends_is_named(tmp_path):
     report, findings, _ = doctor(tmp_path, "stuck", "--timeout", "40")
     assert "`sweep` (reduce_scatter_tensor" in findings["stage-stuck"][0]["message"]
@@ -134,7 +136,7 @@ def test_a_compile_that_never_ends_is_named(tmp_path):
 
 
 @needs_replicas
-@pytest.mark.extended
+@pytest.mark.stacks()
 def test_a_launchers_processes_on_a_cpu_are_no_job(tmp_path):
     command = "-m torch.distributed.run --standalone --nproc-per-node 2 -m distcompat doctor"
     done = python(tmp_path, "", *command.split(), "--backend", "xla", "--timeout", "100")

@@ -11,6 +11,8 @@ from replicas import needs_replicas, needs_xla, run, values
 
 import distcompat
 
+pytestmark = pytest.mark.stacks("2.1", "2.9")
+
 WITHOUT_THE_GUARD = {"DISTCOMPAT_SKIP": "xla_token"}
 
 

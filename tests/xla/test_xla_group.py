@@ -17,6 +17,8 @@ import distcompat
 from distcompat.faults import catalogue
 from distcompat.xla.replica_groups import among, completed
 
+pytestmark = pytest.mark.stacks("2.1", "2.9")
+
 AVG = dist.ReduceOp.AVG
 
 

@@ -15,7 +15,7 @@ from watched import line_of, side
 import distcompat
 from distcompat.api import install
 
-pytestmark = needs_replicas
+pytestmark = [needs_replicas, pytest.mark.stacks("2.1", "2.9")]
 
 
 def the_finding():

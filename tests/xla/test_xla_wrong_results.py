@@ -14,6 +14,8 @@ from replicas import needs_replicas, needs_xla, run, values
 
 import distcompat
 
+pytestmark = pytest.mark.stacks("2.1", "2.9")
+
 RING = [[rank, (rank + 1) % 4] for rank in range(4)]
 COLLECTIVE = r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)\("
 
