@@ -50,5 +50,5 @@ def test_each_stack_is_named_by_a_test_and_by_the_makefile():
     markers = re.findall(r"mark\.stacks\(.*\)", "".join(file.read_text() for file in files))
     assert set(re.findall(r'"([\d.]+)"', "".join(markers))) == STACKS.keys()
     makefile = (ROOT / "Makefile").read_text()
-    assert set(re.search(r"^STACKS \?= (.*)", makefile, re.M)[1].split()) == STACKS.keys()
+    assert set(re.search(r"^STACKS := (.*)", makefile, re.M)[1].split()) == STACKS.keys()
     assert f"\nTORCH ?= {DEFAULT}." in makefile
