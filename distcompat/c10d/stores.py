@@ -71,11 +71,15 @@ def padded(value: bytes) -> bytes:
     return value.ljust(_BEYOND_PYMALLOC)
 
 
+def without_prefixes(store: Any) -> Any:
+    while isinstance(store, _bindings.PrefixStore):
+        store = store.underlying_store
+    return store
+
+
 def address_of(store: Any, size: int) -> Address:
     """Return the store's address, or raise `StoreGoneError` if our thread cannot safely use it."""
-    inner = store
-    while isinstance(inner, _bindings.PrefixStore):
-        inner = inner.underlying_store
+    inner = without_prefixes(store)
     if type(inner) is _bindings.FileStore:
         return Address(lambda: _to_file(inner), only_grows=True)
     if type(inner) is not _bindings.TCPStore:

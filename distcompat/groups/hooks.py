@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import timedelta
 from types import ModuleType
@@ -183,19 +183,25 @@ class Installation:
     def _choose(self, request: Request) -> Request:
         return self.groups.choose(request) if self.groups else request
 
-    def _creating(self, request: Request, name: str) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _creating(self, request: Request, name: str) -> Iterator[None]:
         with contextlib.suppress(SettingsError):  # The group's set-up raises it.
             self.read_settings()
-        if self._watching is None:
-            return contextlib.nullcontext()
-        return self._watching.creating(request, name)
+        with contextlib.ExitStack() as stack:
+            if self._watching:
+                stack.enter_context(self._watching.creating(request, name))
+            is_the_world = process_groups.default_group() is None
+            if self.groups and is_the_world and process_groups.is_named_by_torch(name):
+                claims = self.groups.claims
+                stack.enter_context(claims.claiming(request.store, request.rank, request.size))
+            yield
 
     def _created(self, group: Group, timeout: timedelta | None, is_in_use: bool = False) -> None:
         if group is process_groups.default_group():
             self._worlds.add(group)
         if self.registry.bound(group) is None and self.groups:
             self.read_settings()
-            with self.registry.recorder.making_a_group():
+            with self.groups.claims.checking_in(), self.registry.recorder.making_a_group():
                 self.groups.created(group, timeout, is_in_use)
         if self._watching:
             self._watching.created(group)

@@ -37,6 +37,7 @@ from distcompat.probe.consensus import (
     errors_by_rank,
 )
 from distcompat.probe.private import PrivateProbe
+from distcompat.probe.rank_claims import RankClaims
 from distcompat.probe.result import NO_DATA, TURNED_OFF, ProbeResult, for_subgroup
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ _LAZY_TIMEOUT = 1800.0
 class GroupSetup:
     def __init__(self, services: Services, xla: Callable[[], "XlaSetup"]) -> None:
         self.services = services
+        self.claims = RankClaims(lambda message: services.warn(message, True))
         self._xla = xla
         self._agreed: weakref.WeakKeyDictionary[Group, tuple[GroupState, GroupInfo, Agreement]]
         self._agreed = weakref.WeakKeyDictionary()

@@ -82,6 +82,40 @@ def test_a_malformed_line_is_dropped_and_the_next_still_counts():
     assert events == [(1, HELLO), *[(1, MALFORMED)] * len(bad), (1, good)]
 
 
+def test_a_second_process_with_a_rank_is_named_and_waits_for_the_verdict():
+    port, events = free_port(), []
+    with serving("127.0.0.1", port) as server, contextlib.ExitStack() as stack:
+        for count, host in enumerate("bc", 1):
+            rank = stack.enter_context(socket.create_connection(("127.0.0.1", port + 1), 30))
+            hello = HELLO | {"host": host, "pid": 7}
+            rank.sendall(json.dumps(hello).encode() + b'\n{"kind": "finished"}\n')
+            end = time.monotonic() + 30
+            while len(server.claims.get(1, ())) < count:
+                assert time.monotonic() < end
+                events += server.news(0.01)
+        server.tell_all({"kind": "verdict", "code": 1})
+        with rank.makefile() as lines:
+            assert [json.loads(next(lines))["kind"] for _ in range(2)] == ["welcome", "verdict"]
+    assert [event["kind"] for _, event in events] == ["hello", "finished"]
+    (finding,) = diagnosis.rivals(server.claims)
+    assert finding.message == "Two processes claim rank 1: process 7 on b and process 7 on c."
+
+
+@pytest.mark.parametrize("is_on_another_host", [False, True])
+def test_two_processes_that_are_both_rank_0_find_each_other(monkeypatch, is_on_another_host):
+    port = free_port()
+    with serving("127.0.0.1", port) as first:
+        monkeypatch.setattr(socket, "gethostname", lambda: "second")
+        if is_on_another_host:  # MASTER_ADDR is none of its addresses.
+            monkeypatch.setattr(addresses, "named", lambda name: [])
+        with serving("127.0.0.1", port) as second:
+            end = time.monotonic() + 30
+            while not (first.has_rivals and second.has_rivals):
+                assert time.monotonic() < end
+                assert [*first.news(0.01), *second.news(0.01)] == []
+    assert first.claims[0] == second.claims[0][::-1] and first.claims[0][1].host == "second"
+
+
 RESULTS = {
     Stage.IMPORT: {},
     Stage.DEVICE: {"backend": "gloo", "device": "cpu", "spare": False, "has_store": True},

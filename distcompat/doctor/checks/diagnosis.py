@@ -1,6 +1,6 @@
 """From what the children did to checks and findings. Pure."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from distcompat.doctor.checks import cures, privacy, timing_findings
 from distcompat.doctor.checks.naming import Ranks, grouped, where
@@ -8,10 +8,11 @@ from distcompat.doctor.report.model import Check, DoctorReport, Finding, Outcome
 from distcompat.doctor.run.aborts import Losses
 from distcompat.doctor.run.children import STOPPED
 from distcompat.doctor.run.progress import Progress
+from distcompat.doctor.run.relay import Process
 from distcompat.doctor.run.stages import NO_SUCH_BACKEND, Stage
 from distcompat.doctor.sweep import findings as sweep_findings
 from distcompat.environment.secrets import clean
-from distcompat.errors import counted
+from distcompat.errors import counted, name_ranks
 
 _MOST_TRACEBACKS = 8
 
@@ -150,6 +151,19 @@ def crashes(first_crash: Ranks, losses: Losses) -> Iterator[Finding]:
         else:
             fix = cures.of_a_stage(first.stage, [first], first_crash)
             yield Finding("rank-died", Severity.ERROR, f"{began} No one call is to blame.", fix)
+
+
+def rivals(claims: Mapping[int, list[Process]]) -> Iterator[Finding]:
+    """Yield one finding for all the ranks that more than one process has claimed."""
+    if shared := sorted(rank for rank, processes in claims.items() if len(processes) > 1):
+        processes = claims[shared[0]]
+        names = " and ".join(f"process {one.pid} on {one.host}" for one in processes[:3])
+        count = "Two" if len(processes) == 2 else len(processes)
+        message = f"{count} processes claim rank {shared[0]}: {names}."
+        if shared[1:]:
+            message += f" The same goes for {name_ranks(shared[1:])}."
+        fix = "Give each process its own RANK, and each node its own node rank."
+        yield Finding("rank-claimed-twice", Severity.ERROR, message, fix)
 
 
 def garbled(members: set[int], ranks: Ranks) -> Iterator[Finding]:

@@ -102,6 +102,7 @@ def of_the_job(
         "job": job,
         "rank": rank,
         "host": socket.gethostname(),
+        "pid": os.getpid(),
         "node": list(range(first, first + min(launch.local_size or 0, 256))),
         "versions": report.versions,
         "variables": privacy.that_matter(os.environ),
@@ -127,6 +128,7 @@ def of_the_job(
         nodes = supervisor.ranks[0].results.get(Stage.RENDEZVOUS, {}).get("nodes", 0)
         hosts = {progress.host for progress in supervisor.ranks.values() if progress.host}
         is_spread = nodes > 1 or len(hosts) > 1 or launch.spans_nodes or (False if nodes else None)
+        report.add(*diagnosis.rivals(server.claims))
         report.add(*diagnosis.differences(supervisor.ranks))
         report.add(*diagnosis.garbled(supervisor.garbled, supervisor.ranks))
         _conclude(report, supervisor, task.backend, os.environ, launch, is_spread)

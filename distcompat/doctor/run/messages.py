@@ -25,6 +25,7 @@ class _Hello:
     node: list[int]
     versions: dict[str, str]
     variables: dict[str, str]
+    pid: int = 0
 
 
 @dataclass
@@ -93,6 +94,8 @@ class _Exited:
 class _Welcome:
     job: str
     left: float
+    host: str = ""
+    pid: int = 0
 
 
 @dataclass

@@ -1,7 +1,8 @@
 """How the ranks' doctors reach rank 0's: lines of JSON over TCP, with no torch.
 
 torch's store would not do, as it may be the very thing that is stuck. Rank 0 listens on the first
-free port after ``MASTER_PORT``, and both sides check that the other is of the same job.
+free port after ``MASTER_PORT``, and both sides check that the other is of the same job. A rank 0
+that does not get the first port there also calls the others, in case it is not the only rank 0.
 
 The standard library's framed connections (``multiprocessing.connection``) block until a message is
 whole, so one rank that stalled half-way would hold up the report on all.
@@ -10,12 +11,14 @@ whole, so one rank that stalled half-way would hold up the report on all.
 import contextlib
 import errno
 import json
+import os
 import resource
 import selectors
 import socket
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from distcompat.doctor.run import addresses, messages
 from distcompat.doctor.run.children import Event
@@ -30,11 +33,16 @@ MALFORMED: Event = {"kind": "malformed"}
 """Stands for a line that was dropped."""
 
 
+class Process(NamedTuple):
+    host: str
+    pid: int
+
+
 def ports_after(port: int) -> list[int]:
     return [1024 + (port - 1024 + step) % 64512 for step in range(1, PORTS + 1)]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Connection:
     socket: socket.socket
     is_to_rank_0: bool = False
@@ -73,7 +81,10 @@ class RelayServer:
     job: str
     size: int
     deadline: float
+    claims: dict[int, list[Process]] = field(default_factory=dict)
+    """The processes that have claimed each rank. Only the first of them is listened to."""
     _lines: dict[int, _Connection] = field(default_factory=dict)
+    _rivals: list[_Connection] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -82,6 +93,10 @@ class RelayServer:
         self._selector = selectors.DefaultSelector()
         self._tried: set[str] = set()
         self._next_look = 0.0
+        self._own = Process(socket.gethostname(), os.getpid())
+        self.claims[0] = [self._own]
+        self._others_ports = ports_after(self.port)
+        """Where another rank 0 may listen."""
         is_listening = any([*map(self._listen, addresses.named(self.address))])
         # Behind a NAT, MASTER_ADDR is none of this host's.
         self._follows_the_store = not is_listening or addresses.may_mislead(self.address)
@@ -90,7 +105,8 @@ class RelayServer:
         """False if it is not an address of this host."""
         self._tried.add(host)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        for port in ports_after(self.port):
+        ports = ports_after(self.port)
+        for port in ports:
             try:
                 server = socket.create_server((host, port), family=family, backlog=4096)
             except OSError as error:
@@ -99,16 +115,35 @@ class RelayServer:
             else:
                 server.setblocking(False)
                 self._selector.register(server, selectors.EVENT_READ)
+                self._others_ports = ports[: ports.index(port)]
                 return True
         raise InputError(f"The {PORTS} ports after MASTER_PORT={self.port} are all taken.")
 
+    @property
+    def has_rivals(self) -> bool:
+        return bool(self._rivals)
+
     def _look_for_absent_ranks(self) -> None:
-        is_due = self._follows_the_store and time.monotonic() > self._next_look
-        if is_due and len(self._lines) < self.size - 1:
-            self._next_look = time.monotonic() + _LOOK_EVERY
+        if len(self._lines) == self.size - 1 or time.monotonic() < self._next_look:
+            return
+        self._next_look = time.monotonic() + _LOOK_EVERY
+        if self._others_ports and len(self.claims[0]) == 1:
+            self._call_another_rank_0()
+        if self._follows_the_store:
             for host in set(addresses.in_use(self.port)) - self._tried:
                 with contextlib.suppress(InputError):  # The report will say who is missing.
                     self._listen(host)
+
+    def _call_another_rank_0(self) -> None:
+        """Try one port. An answer comes through `news`."""
+        port = self._others_ports.pop(0)
+        self._others_ports.append(port)
+        with contextlib.suppress(OSError, UnicodeError):
+            connected = socket.create_connection((self.address, port), _SOCKET_TIMEOUT)
+            line = _Connection(connected, is_to_rank_0=True)
+            self._selector.register(connected, selectors.EVENT_READ, line)
+            hello = {"kind": "hello", "job": self.job, "rank": 0, **self._own._asdict()}
+            line.send(hello | {"node": [], "versions": {}, "variables": {}})
 
     def news(self, timeout: float) -> Iterator[tuple[int, Event]]:
         self._look_for_absent_ranks()
@@ -121,7 +156,7 @@ class RelayServer:
                 continue
             line = key.data
             for event in line.receive():
-                if line.rank is None and line.is_open:
+                if line.rank is None and line.is_open and line not in self._rivals:
                     self._greet(line, event)
                 if line.rank is not None:
                     yield line.rank, event
@@ -135,17 +170,28 @@ class RelayServer:
                     )
 
     def _greet(self, line: _Connection, event: Event) -> None:
-        rank = event["rank"] if event["kind"] == "hello" and event["job"] == self.job else 0
-        if rank in range(1, self.size) and rank not in self._lines:
-            line.rank, self._lines[rank] = rank, line
-            line.send(
-                {"kind": "welcome", "job": self.job, "left": self.deadline - time.monotonic()}
-            )
-        else:
+        """Take a new connection's first event: a rank's hello, or another rank 0's welcome."""
+        is_of_the_job = event["kind"] in ("hello", "welcome") and event["job"] == self.job
+        rank = event["rank"] if event["kind"] == "hello" else 0
+        if not is_of_the_job or rank not in range(self.size):
             line.is_open = False
+            return
+        process = Process(event.get("host", ""), event.get("pid", 0))
+        claims = self.claims.setdefault(rank, [])
+        if process in claims:
+            line.is_open = False
+            return
+        claims.append(process)
+        if len(claims) == 1:
+            line.rank, self._lines[rank] = rank, line
+        else:
+            self._rivals.append(line)  # It waits for the verdict, as a launcher might end the job.
+        if not line.is_to_rank_0:
+            left = self.deadline - time.monotonic()
+            line.send({"kind": "welcome", "job": self.job, "left": left, **self._own._asdict()})
 
     def tell_all(self, event: Event) -> None:
-        for line in self._lines.values():
+        for line in [*self._lines.values(), *self._rivals]:
             if line.is_open:
                 line.send(event)
 

@@ -211,7 +211,8 @@ class Supervisor:
                 if server and self._again and self.ranks[0].stage:
                     server.tell_all(self._again)
                     self._again = None
-                if any(rank.has_failed for rank in self.ranks.values()) and self._imports_are_over:
+                has_failed = any(rank.has_failed for rank in self.ranks.values())
+                if (has_failed or (server and server.has_rivals)) and self._imports_are_over:
                     # The rest would wait for it.
                     end = min(end, time.monotonic() + _AFTER_A_FAILURE)
                 else:

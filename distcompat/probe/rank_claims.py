@@ -1,0 +1,129 @@
+"""Noticing that two processes claim one rank, while ``init_process_group`` waits for another.
+
+A store may hold the claims of an earlier attempt, so finding one there proves nothing. The proof is
+that another process writes over this one's claim while this one is still inside its own init. That
+is only ever a warning, so it cannot end a job that works.
+"""
+
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from distcompat.c10d import daemon_threads, stores
+
+_FIRST_LOOK = 2.0
+_LATER_BY_RANK = 0.01
+"""Seconds for each rank, so that a large job's looks reach the store at a hundred a second."""
+_LOOKS = 8
+_PATIENCE = 2.0
+_CURE = "Give each process its own RANK, and each node its own node rank."
+
+
+class RankClaims:
+    """This process's claims, one for each default group that it makes."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._inits = 0
+        self._open: dict[int, _Claim] = {}
+        """By thread, since ranks may be threads."""
+
+    @contextlib.contextmanager
+    def claiming(self, store: Any, rank: int | None, size: int) -> Iterator[None]:
+        """Claim the rank, and wrap the making of the backends, which is where gloo waits."""
+        self._end(has_failed=False)
+        self._inits += 1
+        if rank is not None and size > 1:
+            # Another process may rightly take this rank in a later attempt, or in a later init.
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            claim = _Claim(f"{attempt}/{self._inits}", rank, size, self._warn)
+            self._open[threading.get_ident()] = claim
+            claim.make(store)
+        with self._ending_on_an_error():
+            yield
+
+    @contextlib.contextmanager
+    def checking_in(self) -> Iterator[None]:
+        """Wrap the check-in, where a backend that connects later waits. The claim ends with it."""
+        with self._ending_on_an_error():
+            yield
+        self._end(has_failed=False)
+
+    @contextlib.contextmanager
+    def _ending_on_an_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._end(has_failed=isinstance(error, Exception))
+            raise
+
+    def _end(self, has_failed: bool) -> None:
+        if claim := self._open.pop(threading.get_ident(), None):
+            claim.end(has_failed)
+
+
+class _Claim:
+    """Costs two store calls. If the init lasts, a thread then looks at the claim now and then.
+
+    That thread connects by itself, as the job's connection is held for the whole of any ``wait``.
+    """
+
+    def __init__(self, init: str, rank: int, size: int, warn: Callable[[str], None]) -> None:
+        self._rank, self._size, self._warn = rank, size, warn
+        self._place = f"distcompat/claims/{init}/{size}/{rank}"
+        self._own = f"{os.urandom(16).hex()} process {os.getpid()} on {socket.gethostname()}"
+        self._has_failed = False
+        self._is_made, self._is_over = threading.Event(), threading.Event()
+
+    def make(self, store: Any) -> None:
+        self._thread = daemon_threads.start("distcompat-claim", lambda: self._keep(store))
+        self._is_made.wait(_PATIENCE)
+
+    def end(self, has_failed: bool) -> None:
+        self._has_failed = has_failed
+        self._is_over.set()
+        self._thread.join(_PATIENCE)
+
+    def _keep(self, store: Any) -> None:
+        # A store that fails or cannot be shared is for the init itself to complain of.
+        with contextlib.suppress(RuntimeError, OSError, stores.StoreGoneError):
+            try:
+                address = stores.address_of(store, self._size)
+                # A second connection lacks the store's prefixes. So the first process to come here
+                # names a key outside them, which no job under another prefix can share.
+                proposal = stores.padded(self._own.encode())
+                first = store.compare_set(self._place, "", proposal).decode().strip()
+                key = f"distcompat/claims/{first.partition(' ')[0]}"
+                stores.without_prefixes(store).set(key, self._own)
+            finally:
+                self._is_made.set()
+            for look in range(_LOOKS):
+                if self._is_over.wait((_FIRST_LOOK + _LATER_BY_RANK * self._rank) * 2**look):
+                    break
+                if self._finds_a_rival(address, key):
+                    return
+            if self._has_failed and not self._finds_a_rival(address, key) and first != self._own:
+                self._warn(
+                    f"Rank {self._rank} was claimed earlier by {_who(first)}. If that is still "
+                    f"running, two processes claim one rank. {_CURE}"
+                )
+
+    def _finds_a_rival(self, address: stores.Address, key: str) -> bool:
+        with contextlib.closing(address.connect()) as connection:
+            connection.check()
+            rival = connection.store.get(key).decode()
+            if rival == self._own:
+                return False
+            self._warn(
+                f"Two processes claim rank {self._rank} of {self._size}: {_who(self._own)} and "
+                f"{_who(rival)}. {_CURE}"
+            )
+            connection.store.set(key, self._own)  # So that the rival sees it too.
+        return True
+
+
+def _who(claim: str) -> str:
+    return claim.partition(" ")[2]
