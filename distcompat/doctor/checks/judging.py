@@ -34,7 +34,7 @@ def judge_versions(
 
 
 def record_versions(report: DoctorReport, found: list[Finding], backends: Collection[str]) -> None:
-    _record(
+    record(
         report, "versions", found, f"against the known faults of {', '.join(backends) or 'torch'}"
     )
     listed = {name for fault in catalogue.BY_ID.values() for name in fault.backends}
@@ -67,10 +67,10 @@ def judge_variables(
     setting = variable_findings.Setting(
         judged, launcher, report.versions, spans_nodes, report.variables
     )
-    _record(report, "variables", [*map(hedged, variable_findings.judge(setting))], detail)
+    record(report, "variables", [*map(hedged, variable_findings.judge(setting))], detail)
 
 
-def _record(report: DoctorReport, name: str, found: list[Finding], detail: str) -> None:
+def record(report: DoctorReport, name: str, found: list[Finding], detail: str) -> None:
     report.add(*found)
     has_failed = any(finding.severity is Severity.ERROR for finding in found)
     report.checks.append(Check(name, Outcome.FAILED if has_failed else Outcome.PASSED, detail))

@@ -5,15 +5,17 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from distcompat.doctor.checks import version_findings
+from distcompat.doctor.checks import launch_findings, version_findings
 from distcompat.doctor.checks.judging import (
     backends_of,
     judge_variables,
     judge_versions,
+    record,
     record_versions,
 )
 from distcompat.doctor.pasted import job_script, package_list, text
 from distcompat.doctor.pasted.package_list import Listing, Stack
+from distcompat.doctor.pasted.starts import Starts
 from distcompat.doctor.report.model import Check, DoctorReport, Finding, Outcome, Severity
 from distcompat.environment import backend_string
 from distcompat.environment.components import Component
@@ -52,11 +54,22 @@ def of_files(packages_path: str | None, env_path: str | None, backend: str | Non
     if env_path:
         launch = read_launch(script.variables)
         launcher = script.launcher or (launch.launcher if launch else None)
-        judge_variables(report, script.variables, launcher, None, script.uncertain)
+        spans_nodes = False if launch_findings.stays_on_one_node(script.starts) else None
+        judge_variables(report, script.variables, launcher, spans_nodes, script.uncertain)
+        _judge_launch(report, script.starts)
     else:
         report.checks.append(Check("variables", Outcome.SKIPPED, "no --env file was given"))
     report.checks.append(Check("ranks", Outcome.SKIPPED, "a file cannot be probed"))
     return report
+
+
+def _judge_launch(report: DoctorReport, starts: Starts) -> None:
+    if starts.is_unreadable:
+        why = "the script is too long, or leaves a quote open"
+        report.checks.append(Check("launch", Outcome.SKIPPED, why))
+    elif starts.found:
+        found = list(dict.fromkeys(launch_findings.judge(starts)))
+        record(report, "launch", found, "node ranks, nodes and the address, as far as shown")
 
 
 def _judge_listing(

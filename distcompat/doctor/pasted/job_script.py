@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from distcompat.doctor.checks import privacy
 from distcompat.doctor.pasted import text
+from distcompat.doctor.pasted.following import follow
+from distcompat.doctor.pasted.starts import Starts
 from distcompat.errors import InputError
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(?!=)(.*)", re.S)
@@ -57,6 +59,7 @@ class Script:
     """The innermost that it calls."""
     uncertain: set[str] = field(default_factory=set)
     """Set in a branch, by default only, or perhaps not exported."""
+    starts: Starts = field(default_factory=Starts)
     branches: int = 0
     size_of_values: int = 0
     size_of_commands: int = 0
@@ -99,6 +102,7 @@ def parse(content: str, source: str) -> Script:
             value = re.sub(r"\s#.*", "", found[2]).strip()
             script.variables[found[1]] = re.sub(r"""^(["'])(.*)\1$""", r"\2", value)
     else:
+        script.starts = follow(content)
         joined = re.sub(r"\\\n", " ", "\n".join(line for line, _ in cleaned))
         joined = re.sub(r"(?m)^#(?:PBS -v |SBATCH --export=)(\S+).*", r": --export=\1", joined)
         try:
@@ -109,7 +113,7 @@ def parse(content: str, source: str) -> Script:
                 f"The variables of {source} expand past the limit of {limit}. Give the job's "
                 "`env` output instead."
             ) from None
-    if not script.variables and not script.launcher:
+    if not (script.variables or script.launcher or script.starts.found):
         raise InputError(
             f"{source} sets no variable and calls no launcher. Give a job script or an env dump."
         )

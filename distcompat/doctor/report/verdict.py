@@ -47,7 +47,7 @@ class Verdict:
     def _scope(self) -> Iterator[str]:
         report = self.report
         ran = {check.name: check for check in report.checks if check.status is not Outcome.SKIPPED}
-        parts = [f"the {name}" for name in ("versions", "variables") if name in ran]
+        parts = [f"the {name}" for name in ("versions", "variables", "launch") if name in ran]
         backends = [
             f"{backend} on {device}"
             for backend, device, rows in report.verdicts()
