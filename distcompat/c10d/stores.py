@@ -72,6 +72,7 @@ def padded(value: bytes) -> bytes:
 
 
 def without_prefixes(store: Any) -> Any:
+    """Return the store that lies under any number of ``PrefixStore``s."""
     while isinstance(store, _bindings.PrefixStore):
         store = store.underlying_store
     return store

@@ -24,11 +24,20 @@ _HARMLESS_PREFIX = (
     r"(?<![a-z])(?:eos|bos|pad|unk|sep|cls|mask|cc|per|dispatch|store|forward|backward)[_-]?$"
 )
 _SUFFIX = r"\d\d?|value|b64|base(?:64)?|hash|read|write|prod|dev"
+# The value may be on the next line, unless that starts with a name of its own.
+_TO_THE_NEXT_LINE = (
+    r"(?:[\\(]|[|>][+-]?)?[ \t]{0,40}\r?\n\s{0,80}(?=\S)"
+    r"""(?!["']?[\w.-]{1,80}["']?:\s|(?-i:[A-Z_][A-Z\d_]{0,80})=|--)"""
+)
+# SECRET_KEY_ID holds a secret, and token_id does not.
+_NAME = rf"(?:(?P<sure>{_SURE_NAME})(?:[_-]?id)?|{_DOUBTFUL_NAME})(?:[_-]?(?:{_SUFFIX}))?"
 _LABEL = (
-    rf"(?i)(?:(?P<sure>{_SURE_NAME})|{_DOUBTFUL_NAME})(?:[_-]?(?:{_SUFFIX}))?"
+    rf"(?i){_NAME}"
     r"""(?:(?P<assigns>(?:\\{0,3}["']\]?)?[ \t]{0,40}(?:=>|:=|=(?!=)|:(?!:))[ \t]{0,40}"""
-    r"""|\\{0,3}["'],\s{0,40}(?=b?\\{0,3}["'])|>(?=[^<\s]{1,300}</)|%3D)"""
-    r"|[ \t]{1,40}(?:(?:is|was|provided|given|used):?[ \t])?)"
+    r"""|\\{0,3}["'],\s{0,40}(?=b?\\{0,3}["'])|>(?=\s{0,80}[^<\s]{1,300}\s{0,80}</)|%3D"""
+    r"""|["']?\r?\n[ \t]{0,80}value:[ \t]{0,40})"""  # A variable in a Kubernetes manifest.
+    r"|[ \t]{1,40}(?:(?:is|was|provided|given|used):?(?:[ \t]|(?=\r?\n)))?|(?=\r?\n))"
+    rf"(?:{_TO_THE_NEXT_LINE})?"
 )
 _VALUE = (
     r"""(?s)[bru]?(?P<quote>\\{0,3}["'`])(?P<quoted>(?:(?!(?P=quote))(?:\\.|[^\n]))*)"""
@@ -70,11 +79,12 @@ def _secrets_of(env: Mapping[str, str]) -> list[str]:
 
 @functools.lru_cache(maxsize=1024)
 def _names_a_secret(variable: str) -> bool:
-    return re.search(rf"(?i)(?:{_SURE_NAME}|(?<=.)(?:{_DOUBTFUL_NAME}))$", variable) is not None
+    pattern = rf"(?i)(?:(?:{_SURE_NAME})(?:_?id)?|(?<=.)(?:{_DOUBTFUL_NAME}))$"
+    return re.search(pattern, variable) is not None
 
 
 def _without_login(url: re.Match[str]) -> str:
-    """A password may itself hold ``@`` or ``/``, so the login ends at the last ``@``."""
+    """Hide a URL's login. It ends at the last ``@``, since a password may hold ``@`` or ``/``."""
     login, at, rest = url[0].rpartition("@")
     is_a_path = "/" in login and ":" not in login and "@" not in login.partition("/")[0]
     return f"{HIDDEN}@{rest}" if at and not is_a_path else url[0]

@@ -39,9 +39,10 @@ class RankClaims:
         if rank is not None and size > 1:
             # Another process may rightly take this rank in a later attempt, or in a later init.
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            claim = _Claim(f"{attempt}/{self._inits}", rank, size, self._warn)
-            self._open[threading.get_ident()] = claim
-            claim.make(store)
+            init = f"{attempt}/{self._inits}"
+            # A store that cannot be shared, or a limit on threads, only means that nobody looks.
+            with contextlib.suppress(stores.StoreGoneError, RuntimeError):
+                self._open[threading.get_ident()] = _Claim(store, init, rank, size, self._warn)
         with self._ending_on_an_error():
             yield
 
@@ -66,20 +67,23 @@ class RankClaims:
 
 
 class _Claim:
-    """Costs two store calls. If the init lasts, a thread then looks at the claim now and then.
+    """One process's claim, which a thread writes and, if the init lasts, reads now and then.
 
-    That thread connects by itself, as the job's connection is held for the whole of any ``wait``.
+    The writing takes two store calls. A thread makes them, so that a frozen store cannot hold up
+    the init beyond its own time-out. It reads over a new connection, since the job's is held for
+    the whole of any ``wait``.
     """
 
-    def __init__(self, init: str, rank: int, size: int, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, store: Any, init: str, rank: int, size: int, warn: Callable[[str], None]
+    ) -> None:
+        self._store, self._address = store, stores.address_of(store, size)
         self._rank, self._size, self._warn = rank, size, warn
         self._place = f"distcompat/claims/{init}/{size}/{rank}"
         self._own = f"{os.urandom(16).hex()} process {os.getpid()} on {socket.gethostname()}"
         self._has_failed = False
         self._is_made, self._is_over = threading.Event(), threading.Event()
-
-    def make(self, store: Any) -> None:
-        self._thread = daemon_threads.start("distcompat-claim", lambda: self._keep(store))
+        self._thread = daemon_threads.start("distcompat-claim", self._keep)
         self._is_made.wait(_PATIENCE)
 
     def end(self, has_failed: bool) -> None:
@@ -87,32 +91,37 @@ class _Claim:
         self._is_over.set()
         self._thread.join(_PATIENCE)
 
-    def _keep(self, store: Any) -> None:
-        # A store that fails or cannot be shared is for the init itself to complain of.
+    def _write(self) -> tuple[str, str]:
+        """Write the claim. Return its key, and the first claim that was made to this rank."""
+        store, self._store = self._store, None  # Holding it would keep its port after a destroy.
+        try:
+            # A second connection lacks the store's prefixes. So the first process to come here
+            # names a key outside them, which no job under another prefix can share.
+            proposal = stores.padded(self._own.encode())
+            first = store.compare_set(self._place, "", proposal).decode().strip()
+            key = f"distcompat/claims/{first.partition(' ')[0]}"
+            stores.without_prefixes(store).set(key, self._own)
+        finally:
+            self._is_made.set()
+        return key, first
+
+    def _keep(self) -> None:
+        # A store that fails is for the init itself to complain of.
         with contextlib.suppress(RuntimeError, OSError, stores.StoreGoneError):
-            try:
-                address = stores.address_of(store, self._size)
-                # A second connection lacks the store's prefixes. So the first process to come here
-                # names a key outside them, which no job under another prefix can share.
-                proposal = stores.padded(self._own.encode())
-                first = store.compare_set(self._place, "", proposal).decode().strip()
-                key = f"distcompat/claims/{first.partition(' ')[0]}"
-                stores.without_prefixes(store).set(key, self._own)
-            finally:
-                self._is_made.set()
+            key, first = self._write()
             for look in range(_LOOKS):
                 if self._is_over.wait((_FIRST_LOOK + _LATER_BY_RANK * self._rank) * 2**look):
                     break
-                if self._finds_a_rival(address, key):
+                if self._finds_a_rival(key):
                     return
-            if self._has_failed and not self._finds_a_rival(address, key) and first != self._own:
+            if self._has_failed and not self._finds_a_rival(key) and first != self._own:
                 self._warn(
                     f"Rank {self._rank} was claimed earlier by {_who(first)}. If that is still "
                     f"running, two processes claim one rank. {_CURE}"
                 )
 
-    def _finds_a_rival(self, address: stores.Address, key: str) -> bool:
-        with contextlib.closing(address.connect()) as connection:
+    def _finds_a_rival(self, key: str) -> bool:
+        with contextlib.closing(self._address.connect()) as connection:
             connection.check()
             rival = connection.store.get(key).decode()
             if rival == self._own:

@@ -39,6 +39,17 @@ LABELLED = [
     "developer_token='SECRET'",
     "HF_TOKEN_WRITE=SECRET",
     "secret_key_base: SECRET",
+    "Secret_KEY_ID=SECRET",
+    "aws_access_key_id = SECRET",
+    "password:\n  SECRET",
+    "API key:\r\n\r\nSECRET",
+    "password: |\n  SECRET",
+    '{"api_key":\n  "SECRET"}',
+    "password = (\n  'SECRET'\n)",
+    "train.py --hf-token \\\n  SECRET --lr 1",
+    "train.py --hf-token\nSECRET",
+    "- name: HF_TOKEN\n  value: SECRET",
+    "<password>\n  SECRET\n</password>",
     "Namespace(clientSecret='a b SECRET', lr=1)",
     r'password="a\"SECRET"',
     "password='cut short SECRET",
@@ -111,7 +122,11 @@ def test_a_secret_of_this_process_is_known_by_its_value(monkeypatch):
         "in the backward pass: expected 3 gradients, max_tokens=4096",
         "tokenizer_pad_token='<pad>', padToken='<pad>', --eos-token </s>, flops_per_token=6",
         "hf_token_path=/home/me/token, password_file=/run/pw, secret_name=db",
-        "pad_token='<pad>', eos_token_id=2, token=None",
+        "pad_token='<pad>', eos_token_id=2, token=None, token_id=7",
+        "HF_TOKEN=\nRANK=1",
+        "secret:\n  name: db",
+        "Missing key:\nlayers.0.weight",
+        "wrong password\nTraceback (most recent call last):",
         "undefined symbol: _ZN3c106detail14torchCheckFailEPKcS2_jRKSsIcESaIcEE",
         "c10d::ProcessGroupNCCL::WorkNCCL::checkTimeout in DistributedDataParallelCPU",
         "/hub/models--Qwen--Qwen2-7B/snapshots/453ed1575b739b5b03ce3758b23befdb0967f40e/a.json",
@@ -124,7 +139,21 @@ def test_what_a_reader_needs_stays(line):
 
 
 @pytest.mark.parametrize(
-    "piece", ["a", "a1", "://", "key ", "token=", "a:b=", "password:'\\", "pwd=.", "login ", "aB/"]
+    "piece",
+    [
+        "password:\n",
+        "pwd>  ",
+        "a",
+        "a1",
+        "://",
+        "key ",
+        "token=",
+        "a:b=",
+        "password:'\\",
+        "pwd=.",
+        "login ",
+        "aB/",
+    ],
 )
 def test_a_long_line_is_cleaned(piece):
     """A pattern that took quadratic time would not end."""
@@ -140,7 +169,7 @@ def test_explain_quotes_no_secret(capsys):
         for flags in ([], ["--json"]):
             main(["explain", *flags, f"[rank1]: ValueError: {line.replace('SECRET', 'zebra')}\n."])
             output = capsys.readouterr().out
-            assert "***" in output and "zebra" not in output
+            assert ("***" in output or "\n" in line) and "zebra" not in output
 
 
 def test_the_doctor_cleans_a_saved_report_and_its_own_errors(tmp_path, capsys):

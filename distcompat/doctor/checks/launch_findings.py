@@ -64,12 +64,15 @@ def _of_a_launcher(start: Start, starts: Starts) -> Iterator[Finding]:
     if not place.spreader or meeting.most_nodes == 1:
         return
     is_the_only_one = len(starts.launchers) == 1
+    is_unaided = is_the_only_one and not (starts.may_start_more or place.step.has_one_task)
     waits_for_several = (meeting.nodes or 0) > 1
+    has_several_tasks, spans_nodes = place.step.has_several_tasks, place.step.spans_nodes
     if _is_repeated(place) and is_the_only_one and (waits_for_several or place.job.spans_nodes):
         has_several_tasks = True
         spans_nodes = place.job.spans_nodes or place.spreader == "ssh"
-    else:
-        has_several_tasks, spans_nodes = place.step.has_several_tasks, place.step.spans_nodes
+    elif is_unaided and waits_for_several and place.job.spans_nodes:
+        # Some options of srun may not be legible, but nothing else could start the other nodes.
+        has_several_tasks = spans_nodes = True
     # The number of nodes may be left to sbatch's command line.
     may_span_nodes = place.step.may_span_nodes and is_the_only_one
     is_meant_to = may_span_nodes and (waits_for_several or _marked(meeting.node_rank, PER_TASK))

@@ -8,7 +8,14 @@ import socket
 from collections.abc import Callable, Mapping
 
 import distcompat
-from distcompat.doctor.checks import diagnosis, gate, privacy, probe_findings, version_findings
+from distcompat.doctor.checks import (
+    diagnosis,
+    gate,
+    privacy,
+    probe_findings,
+    version_findings,
+    wheel_findings,
+)
 from distcompat.doctor.checks.judging import backends_of, judge_variables, judge_versions
 from distcompat.doctor.report.model import DoctorReport, Finding, Severity
 from distcompat.doctor.run.progress import Progress
@@ -169,6 +176,7 @@ def _own_facts(source: str) -> DoctorReport:
     versions = {"distcompat": distcompat.__version__, "python": platform.python_version()}
     report = DoctorReport(source, versions | packages.installed())
     report.add(*version_findings.oneccl_copies(packages.oneccl_copies()))
+    report.add(*wheel_findings.of_this_machine())
     return report
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from distcompat.doctor.checks import launch_findings, version_findings
+from distcompat.doctor.checks import launch_findings, version_findings, wheel_findings
 from distcompat.doctor.checks.judging import (
     backends_of,
     judge_variables,
@@ -76,7 +76,7 @@ def _judge_listing(
     report: DoctorReport, listing: Listing, loaded: dict[str, str], asked: str | None
 ) -> None:
     """``loaded``: the oneCCL of a module, which counts before the wheel."""
-    found = list(_listed_twice(listing))
+    found = [*_listed_twice(listing), *wheel_findings.judge(listing.installed)]
     if loaded and Component.ONECCL in listing.versions:
         wheel = listing.versions[Component.ONECCL][0]
         found += version_findings.oneccl_copies({"CCL_ROOT": loaded["oneccl"], "wheel": wheel})

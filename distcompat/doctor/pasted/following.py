@@ -44,7 +44,8 @@ _SUBMITTING = ("sbatch", "qsub", "bsub")
 _FOLLOWED = {*SPREADERS, *_SHELLS, *_REMOTE, *_SUBMITTING}
 _ON_THIS_NODE = (
     *("time", "exec", "nohup", "timeout", "stdbuf", "numactl", "taskset", "nice", "nsys", "env"),
-    *("singularity", "apptainer", "shifter", "uv", "conda", "poetry", "pixi", "distcompat"),
+    *("singularity", "apptainer", "shifter", "singularity_wrapper"),
+    *("uv", "conda", "poetry", "pixi", "distcompat"),
 )
 _START_NOTHING = (
     *("echo", "printf", "which", "type", "command", "pip", "pkill", "grep", "module", "cd"),

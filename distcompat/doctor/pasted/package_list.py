@@ -54,6 +54,8 @@ class Listing:
     """The backend string of a device that a plugin adds, if any."""
     guesses: list[str]
     """What was not read from a list, in words."""
+    installed: dict[str, str]
+    """Each package's version, by its label. Empty if the text is of several environments."""
 
     def has_torch_for(self, extension: Component, version: str) -> bool:
         """A thread does not say which versions went together, so any listed torch will do."""
@@ -66,6 +68,7 @@ class Listing:
 def parse(content: str, source: str) -> Listing:
     entries = list(dict.fromkeys(entries_in(content, _COMPONENTS, vendor.SECTIONS)))
     listed, guesses = _by_component(entries), []
+    installed = _of_one_environment(content, entries)
     if not listed and (listed := _by_component(mentions := list(_mentions(content)))):
         entries += mentions
         guesses.append("the text lists no package, so they were taken from its sentences")
@@ -94,7 +97,25 @@ def parse(content: str, source: str) -> Listing:
         if whose not in (vendor.CPU, UNKNOWN):
             chosen[whose] = clues.version_of(whose)
         stacks.append(Stack({str(c): chosen[c] for c in Component if c in chosen}, whose))
-    return Listing(stacks, versions, clues.plugin(), guesses)
+    return Listing(stacks, versions, clues.plugin(), guesses, installed)
+
+
+def _of_one_environment(content: str, entries: list[Entry]) -> dict[str, str]:
+    """Return the packages that are surely installed together, with their versions."""
+    # A requirement of an extra may not be installed. And collect_env lists conda's active
+    # environment, which need not be the one that it ran in.
+    doubt = re.compile(r"\bextra ?==|\[conda\]" if "[pip3]" in content else r"\bextra ?==")
+    if doubt.search(content):
+        sure = "\n".join(line for line in content.splitlines() if not doubt.search(line))
+        entries = list(entries_in(sure, _COMPONENTS, vendor.SECTIONS))
+    installed: dict[str, str] = {}
+    for entry in entries:
+        if entry.is_listed and entry.version != UNKNOWN:
+            first = installed.setdefault(entry.label, entry.version)
+            is_telling = re.fullmatch(r"torch|nvidia-.*-cu\d\d", entry.label)
+            if is_telling and release(first) != release(entry.version):
+                return {}
+    return installed
 
 
 def _infer_torch(versions: dict[Component, list[str]]) -> list[str]:

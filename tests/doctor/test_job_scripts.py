@@ -3,18 +3,17 @@
 import codecs
 import json
 import random
-from pathlib import Path
 
 import pytest
+from ranks import ROOT
 
-import distcompat
 from distcompat.cli import main
 from distcompat.doctor.checks import launch_findings
 from distcompat.doctor.pasted.following import follow
 
 pytestmark = pytest.mark.stack_independent
 
-EXAMPLES = Path(distcompat.__file__).parents[1] / "examples"
+EXAMPLES = ROOT / "examples"
 SLURM = "#!/bin/bash\n#SBATCH --nodes=2\nHEAD=$(scontrol show hostnames | head -n 1)\n"
 PBS = "#!/bin/bash\n#PBS -l select=2:ngpus=4\nHEAD=$(head -n 1 $PBS_NODEFILE)\n"
 OPEN = "#!/bin/bash\n#SBATCH --time=10\nHEAD=$(hostname)\n"
@@ -95,6 +94,7 @@ MISTAKES = {
     ],
     "error rendezvous-unreachable": [
         f"{SLURM}srun {C10D} --rdzv_endpoint localhost:29400 train.py",
+        f"{SLURM}srun $OPTIONS {C10D} --rdzv_endpoint localhost:29400 train.py",
         f"{SLURM}srun {C10D} --master_addr $HEAD train.py",
         f"{SLURM}srun {C10D} --rdzv_endpoint ${{SLURM_LAUNCH_NODE_IPADDR:-localhost}}:$PORT a.py",
         f"{SLURM}srun {C10D} --rdzv_endpoint $SLURM_JOB_NODELIST:29400 train.py",

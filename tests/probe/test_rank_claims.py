@@ -1,6 +1,7 @@
 """Two processes with one rank are named, and a job that reuses or shares a store is left alone."""
 
 import contextlib
+import gc
 import os
 import threading
 from pathlib import Path
@@ -89,3 +90,25 @@ def test_a_claim_left_in_the_store_is_mentioned_only_if_the_init_fails(store, mo
     failing_init(RankClaims(said.append), store, int)
     assert len(said) == 1 and "If that is still running" in said[0]
     assert "distcompat-claim" not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.mark.parametrize("kind", ["file", "hash", "none"])
+def test_other_stores_let_the_init_through_and_a_file_is_still_removed(tmp_path, kind):
+    stores = {"file": lambda: dist.FileStore(str(tmp_path / "store"), 1), "hash": dist.HashStore}
+    said, store = [], stores.get(kind, lambda: None)()
+    claims = RankClaims(said.append)
+    whole_init(claims, store)
+    failing_init(claims, store, int)
+    del store
+    gc.collect()
+    assert said == [] and list(tmp_path.iterdir()) == []
+
+
+def test_a_process_that_can_start_no_thread_still_inits(store, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    said = []
+    whole_init(RankClaims(said.append), store)
+    assert said == [] and store.num_keys() == 0
