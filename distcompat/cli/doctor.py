@@ -1,4 +1,4 @@
-"""``distcompat doctor``."""
+"""The command ``distcompat doctor``: it chooses what to examine, and how to show the report."""
 
 import difflib
 import json
@@ -27,7 +27,7 @@ from distcompat.errors import InputError
 
 TIMEOUT, LONGEST_TIMEOUT = 60, 86400
 _SECONDS_A_SWEEP = 8
-"""Allowed for making each call once, at every size up to `MAX_SIZE`."""
+"""The seconds allowed for making each call once, at every size up to `MAX_SIZE`."""
 _EXCLUDES = {
     "--from": ("--packages", "--env", "--local", "--devices"),
     "--packages": ("--local", "--devices", "--min-bandwidth"),
@@ -39,6 +39,7 @@ _EXCLUDES = {
 
 
 def doctor(options: Namespace) -> int:
+    """Run the command, and return its exit code."""
     _refuse_conflicts(options)
     has_files = options.packages is not None or options.env is not None
     starts_ranks = not (has_files or options.saved is not None or options.no_probe)
@@ -123,7 +124,10 @@ def _job() -> Launch | None:
 
 
 def _task(options: Namespace) -> Task:
-    """A sweep that is asked to go further gets more time, unless the time is given too."""
+    """Return what the ranks are to do.
+
+    A larger sweep gets more time, unless ``--timeout`` is given too.
+    """
     backend, max_size, seconds = options.backend, options.max_size or MAX_SIZE, TIMEOUT
     if xla.has_an_accelerator(packages.installed(), os.environ):
         backend = backend or "xla"
@@ -138,6 +142,7 @@ def _task(options: Namespace) -> Task:
 
 
 def _show(report: DoctorReport, old: DoctorReport | None, options: Namespace) -> int:
+    """Print the report, or its comparison with ``old``, and return the exit code."""
     colour = (
         sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     )

@@ -1,5 +1,6 @@
-"""``distcompat doctor``. Its own process never imports torch: only the children that it starts do.
+"""The doctor, which checks a machine, a job's ranks, or files from another machine.
 
-`run` starts and watches those, `checks` and `sweep` examine a stack, `pasted` reads another
-machine's files, and `report` holds and shows the result.
+`run` starts and watches child processes, `checks` and `sweep` examine a stack, `pasted` reads
+another machine's files, and `report` holds and shows the result. Only the children import torch, so
+that a crash or a hang in it becomes a finding.
 """

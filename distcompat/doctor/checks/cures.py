@@ -1,4 +1,4 @@
-"""What to do about a stage that failed. The network is blamed only on evidence. Pure."""
+"""Choosing the advice for a stage that failed. The network is blamed only on evidence. Pure."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -42,12 +42,13 @@ def is_a_lost_connection(error: str) -> bool:
 
 
 def known(failed: Iterable[Progress]) -> str:
+    """Return the cures of the known faults whose errors these ranks have printed."""
     faults = explain.in_message("\n".join({progress.details for progress in failed}))
     return " ".join(f"{fault.cure} ({fault.id})" for fault in faults[:2])
 
 
 def of_a_stage(stage: str, late: Collection[Progress], ranks: Ranks) -> str:
-    """``late``: the ranks that have not passed it."""
+    """Return the advice for a stage that the ranks in ``late`` have not passed."""
     everyone = ranks.values()
     if any(NO_SUCH_BACKEND in progress.error for progress in late):
         return _BACKEND

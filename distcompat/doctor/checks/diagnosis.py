@@ -1,4 +1,4 @@
-"""From what the children did to checks and findings. Pure."""
+"""Turning what the child processes did into checks and findings. Pure."""
 
 from collections.abc import Collection, Iterator, Mapping
 
@@ -22,6 +22,7 @@ def skip_stages(report: DoctorReport, reason: str) -> None:
 
 
 def judge_import(report: DoctorReport, module: str, progress: Progress) -> None:
+    """Add the check on the import of one of torch's extensions."""
     name = f"import {module}"
     if Stage.IMPORT not in progress.results:
         report.checks.append(Check(name, Outcome.SKIPPED, "torch itself did not import"))
@@ -40,6 +41,7 @@ def judge_import(report: DoctorReport, module: str, progress: Progress) -> None:
 def judge_ranks(
     report: DoctorReport, ranks: Ranks, was_terminated: bool, crashed_in: Collection[str]
 ) -> None:
+    """Add a check for each stage, and findings for the first stage that some rank did not pass."""
     ranks = {
         rank: progress for rank, progress in ranks.items() if rank == 0 or not progress.is_spare
     }
@@ -76,7 +78,7 @@ def judge_ranks(
 
 
 def _finished(report: DoctorReport, stage: str, ranks: Ranks) -> Check:
-    """Every rank has come to the stage's end, which does not mean that it passed."""
+    """Return the check of a stage that every rank has finished, which may still have failed."""
     data, detail, trouble = ranks[0].results[stage], "", ""
     if stage == Stage.DEVICE:
         detail = f"{data['backend']} on {data.get('platform') or data['device']}"
@@ -134,7 +136,7 @@ def _failure_id(stage: str, progress: Progress) -> str:
 
 
 def crashes(first_crash: Ranks, losses: Losses) -> Iterator[Finding]:
-    """Those after which the ranks were started again."""
+    """Yield a finding on the crashes after which the ranks were started again."""
     for what, members in list(grouped(first_crash, what_happened).items())[:1]:
         first = first_crash[members[0]]
         began = f"At the stage `{first.stage}`, {_said_of(members, first_crash, what)}"
@@ -167,6 +169,7 @@ def rivals(claims: Mapping[int, list[Process]]) -> Iterator[Finding]:
 
 
 def garbled(members: set[int], ranks: Ranks) -> Iterator[Finding]:
+    """Yield a finding on the ranks whose messages rank 0 could not read."""
     if members:
         message = f"Rank 0 has dropped malformed messages from {where(members, ranks)}."
         fix = "Install the same release of distcompat on every node."
@@ -174,6 +177,7 @@ def garbled(members: set[int], ranks: Ranks) -> Iterator[Finding]:
 
 
 def what_happened(progress: Progress) -> str:
+    """Say how a rank failed, in words that follow its name."""
     if progress.has_failed:
         return progress.death or f"raised {progress.error.rstrip('.')}"
     if progress.is_silent:
@@ -194,7 +198,10 @@ def _last_words(progress: Progress) -> str:
 
 
 def _short(traceback: str) -> str:
-    """The last thread's innermost frames, with no address to set equal tracebacks apart."""
+    """Return the last thread's innermost frames.
+
+    Addresses are left out, so that equal tracebacks can be shown once.
+    """
     frames = traceback.strip().split("\n\n")
     main = next((part for part in reversed(frames) if "  File " in part), frames[-1])
     lines = [
@@ -206,6 +213,7 @@ def _short(traceback: str) -> str:
 
 
 def differences(ranks: Ranks) -> Iterator[Finding]:
+    """Yield a finding for each version or variable that differs between the ranks."""
     heard = {rank: progress for rank, progress in ranks.items() if progress.hello}
     for kind, fix in (
         ("versions", "Load the same environment on every node."),

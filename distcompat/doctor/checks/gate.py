@@ -34,7 +34,7 @@ def missing_devices(ranks: Ranks) -> Iterator[Finding]:
 
 
 def judge_devices(report: DoctorReport, ranks: Ranks, least: int) -> None:
-    """``--devices``: a device works if a rank of its own has passed the sweep on it."""
+    """Check ``--devices``. A device works if its own rank has passed the sweep on it."""
     chosen = ranks[0].results.get(Stage.DEVICE, {})
     chosen = chosen | ranks[0].results.get(Stage.RENDEZVOUS, {})  # XLA counts them only then.
     kind, seen = chosen.get("device"), chosen.get("devices", 0)
@@ -60,7 +60,7 @@ def judge_devices(report: DoctorReport, ranks: Ranks, least: int) -> None:
 
 
 def judge_bandwidth(report: DoctorReport, least: float, has_named_backend: bool) -> None:
-    """``--min-bandwidth``: judge the all-reduce that the sweep's table shows, in GB/s."""
+    """Check ``--min-bandwidth``, in GB/s, against the sweep's largest all-reduce."""
     sweep, ids = report.sweep, {finding.id for finding in report.findings}
     series = table.by_cell(sweep.rows if sweep else ()).get(_ALL_REDUCE)
     fix = _OTHERS_FIRST

@@ -13,6 +13,7 @@ from distcompat.faults.traits import family, traits_of
 
 
 def backends_of(versions: Mapping[str, str], asked: str | None) -> dict[str, str]:
+    """Return the device type of each backend that is asked for, or else of each likely one."""
     if not asked:
         return likely_backends(versions)
     likely = likely_backends(versions)
@@ -29,6 +30,7 @@ def judge_versions(
     cleared: Collection[str] = (),
     in_use: Collection[str] = (),
 ) -> None:
+    """Add the known faults of the report's versions, and the check `versions`."""
     found = list(version_findings.judge(report.versions, backends, known, cleared, in_use))
     record_versions(report, found, backends)
 
@@ -51,6 +53,11 @@ def judge_variables(
     spans_nodes: bool | None,
     uncertain: Collection[str] = (),
 ) -> None:
+    """Add the findings on ``env``, and the check `variables`.
+
+    A finding on one of the ``uncertain`` variables is a warning at most.
+    """
+
     def hedged(finding: Finding) -> Finding:
         if names := [name for name in re.findall(r"\w+", finding.message) if name in uncertain]:
             message = f"{finding.message} This applies only if the job really gets that {names[0]}."
@@ -71,6 +78,7 @@ def judge_variables(
 
 
 def record(report: DoctorReport, name: str, found: list[Finding], detail: str) -> None:
+    """Add findings, and a check that fails if any of them is an error."""
     report.add(*found)
     has_failed = any(finding.severity is Severity.ERROR for finding in found)
     report.checks.append(Check(name, Outcome.FAILED if has_failed else Outcome.PASSED, detail))

@@ -233,7 +233,10 @@ def _for_each_task(what: str, place: Place, name: str = "") -> str:
         name = _NODE_NUMBERS.get(place.spreader, "{PMI_RANK:-$OMPI_COMM_WORLD_RANK}")
     setting = f"${name}" if " " in what else f"{what}=${name}"
     example = f"{place.spreader} bash -c '... {setting} ...'"
-    return f"Leave it to each task's own shell, with single quotes: {example}."
+    return (
+        f"Leave it to each task's own shell, with single quotes: {example}. Export the other "
+        "variables that it uses."
+    )
 
 
 def _marked(value: str | None, names: tuple[str, ...]) -> str:

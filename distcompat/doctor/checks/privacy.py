@@ -73,13 +73,14 @@ def matters(name: str) -> bool:
 
 
 def that_matter(env: Mapping[str, str]) -> dict[str, str]:
-    """The variables for a report, each as it may be shown."""
+    """Return the variables for a report, each as it may be shown."""
     secrets = _named_secrets(env)
     names = itertools.islice(filter(matters, sorted(env)), MOST_VARIABLES)
     return {name[:_LONGEST]: shown(name, env[name], secrets) for name in names}
 
 
 def shown(name: str, value: str, secrets: Collection[str] = ()) -> str:
+    """Return a variable's value if it is harmless, or else only its length."""
     brief = value if len(value) <= _LONGEST else f"{value[:_LONGEST]}..."
     if is_harmless(name, value) and clean(brief, secrets) == brief:
         return brief
@@ -106,7 +107,7 @@ def differs_by_rank(name: str) -> bool:
 
 
 def secrets_in(env: Mapping[str, str]) -> set[str]:
-    """The values to take out of a child's error."""
+    """Return the values that must be taken out of a child's error."""
     # A plain word is left alone: every message that happened to use it would lose it.
     hidden = {
         value

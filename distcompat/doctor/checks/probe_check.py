@@ -39,6 +39,7 @@ _FAILURE = re.compile("probe failed|nothing is repaired|there is no probe", re.I
 def run(
     team: Team, link: Connection, rows: list[Row], seconds_left: Callable[[], float]
 ) -> dict[str, Any]:
+    """Run as much of the probe as there is time for, and return the stage's result."""
     each = witnesses.seconds_a_call(rows)
     least = _AS_GLOO_STARTS if traits_of(_backend(link)).probes_privately else _IN_PLACE
     fits = [calls * each < max(_ALWAYS, seconds_left()) for calls in (least, _FULL_GRID)]
@@ -78,7 +79,7 @@ def outcome(device_type: str, repaired: list[Cell] | None) -> dict[str, Any]:
 
 
 def distrusted(link: Connection, cells: Iterable[Cell]) -> set[Cell]:
-    """Those that a job avoids on the catalogue's word."""
+    """Return the calls among ``cells`` that a job avoids because of a known fault."""
     situation = Situation(_backend(link), link.device.type, versions.all_versions(link.names))
     verdicts = catalogue.judge(cells, {}, [situation])
     return {cell for cell, verdict in verdicts.items() if verdict.is_gap}
@@ -90,9 +91,10 @@ def _backend(link: Connection) -> str:
 
 
 def _recheck(link: Connection, rows: list[Row]) -> Leader[list[Cell]]:
-    """The sweep's wrong calls that are right through distcompat, and would be so in any job.
+    """Return the sweep's wrong calls that distcompat would repair in any job.
 
-    This probe tries more than a job's, and may have met by luck a fault that comes and goes.
+    The doctor's probe tries more than a job's, and may have met by luck a fault that comes and
+    goes. So only the calls that a job is sure to repair are run again.
     """
     traits = traits_of(_backend(link))
     tried = {trial.cell for trial in ordinary.trials(link.size, traits)}

@@ -1,4 +1,4 @@
-"""From the probe's result to findings. Pure."""
+"""Turning the probe's result into findings. Pure."""
 
 from typing import Any
 
@@ -16,7 +16,10 @@ Row = dict[str, Any]
 
 
 def judge_capabilities(report: DoctorReport, probe: dict[str, Any]) -> set[str]:
-    """Returns the ids of the known faults that the probe has cleared."""
+    """Add the probe's verdicts and findings to a report.
+
+    Return the ids of the known faults that the probe has cleared.
+    """
     report.capabilities = [probe["capabilities"]]
     for text in probe["warnings"]:
         report.add(Finding("probe-warning", Severity.WARNING, text, "Report it, with --markdown."))

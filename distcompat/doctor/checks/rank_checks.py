@@ -46,6 +46,8 @@ Data = dict[str, Any]
 
 
 class RankChecks:
+    """The stages that one rank goes through, on any backend but XLA."""
+
     def __init__(self, task: Task, import_seconds: float, say: Callable[..., None]) -> None:
         warnings.simplefilter("ignore", FutureWarning)  # torch is renaming its collectives.
         self._task, self._import_seconds, self._say = task, import_seconds, say
@@ -57,6 +59,7 @@ class RankChecks:
         """The sweep's, on rank 0."""
 
     def facts(self) -> Data:
+        """Return the result of the stage `device`."""
         is_on_a_cpu = self._device.type == "cpu"
         return {
             "backend": self._link.backend,
@@ -71,6 +74,7 @@ class RankChecks:
         }
 
     def stages(self) -> list[tuple[str, Callable[[], Data]]]:
+        """Return the stages that this rank has still to run, in order."""
         first = [(Stage.WITHIN, self._within), (Stage.ACROSS, self._across)]
         if any(traits.first_call_needs_all_ranks for traits in self._link.traits):
             first.reverse()
@@ -87,9 +91,10 @@ class RankChecks:
         return [stage for stage in everything if not is_spare and stage[0] not in self._task.done]
 
     def _budget(self, share: float) -> Callable[[], float]:
-        """The seconds that a stage has left, so that a slow job still gets through the later ones.
+        """Return a function that gives the seconds that a stage has left.
 
-        Those mostly compute and import, so they take a few times as long as `import torch` did.
+        Time is kept back so that a slow job still gets through the later stages. Those mostly
+        compute and import, so they take a few times as long as `import torch` did.
         """
         left = self._task.deadline - time.monotonic()
         end = time.monotonic() + share * max(left / 4, left - 2.5 * self._import_seconds)
@@ -133,7 +138,10 @@ class RankChecks:
         return self._first_calls(list(range(self._size)), None)
 
     def _first_calls(self, members: list[int], group: Any) -> Data:
-        """Only a group that does not work ends the checks. The sweep explains a wrong value."""
+        """Make a small all-reduce and a broadcast.
+
+        Raise only if the group does not work at all, since the sweep explains a wrong value better.
+        """
         caller, refused, wrong = Caller(group, members, Buffers(self._device)), [], ""
         for cell in _FIRST_CALLS:
             reading = caller.run(Series(cell, schedule.SMALL_PARTS[-1], 2), 0)
@@ -179,7 +187,10 @@ class RankChecks:
         return torch.full([length], float(value), device=self._device)
 
     def _fsdp2(self) -> Data:
-        """By default, and with torchtitan's factor."""
+        """Compare FSDP2's gradients with a single process's.
+
+        Try the default divide factor, and the one that torchtitan sets.
+        """
         if (release(torch.__version__) or (3,)) < (2, 8):
             raise Skip(f"needs torch 2.8, and this is {torch.__version__}")
         if install.current() is None:
@@ -210,6 +221,7 @@ class RankChecks:
         return {"error": error}
 
     def _time(self) -> Data:
+        """Return the mean milliseconds of an all-reduce, a ring permute and a sleep's overrun."""
         tensor, received = self._filled(_ELEMENTS, 0), self._filled(_ELEMENTS, 0)
         peers = (self._rank + 1) % self._size, (self._rank - 1) % self._size
 
@@ -245,7 +257,11 @@ class RankChecks:
 
 
 def _node() -> str:
-    """Containers on one host may share its name, and still talk through a network."""
+    """Return a name for this rank's node.
+
+    Containers on one host may share its name and still talk through a network, so the network
+    namespace is part of it.
+    """
     namespace = ""
     with contextlib.suppress(OSError):
         namespace = os.readlink("/proc/self/ns/net")

@@ -59,7 +59,7 @@ def of_this_machine(
 ) -> DoctorReport:
     """Check this machine. Without a ``supervisor``, no child is started.
 
-    ``is_alone``: with a rank for each device, and with no regard to a job around it.
+    With ``is_alone``, start a rank for each device, and ignore any job around this process.
     """
     report = _own_facts("this machine")
     launch, env = read_launch(os.environ), dict(os.environ)
@@ -88,7 +88,11 @@ def of_this_machine(
 def of_the_job(
     supervisor: Supervisor, launch: Launch, conclude: Callable[[DoctorReport], int]
 ) -> int:
-    """``conclude`` shows a report and gives its exit code. Rank 0 calls it, if it is there."""
+    """Check a job as one of its ranks, and return the exit code.
+
+    ``conclude`` shows a report and gives its exit code. Rank 0 calls it, and another rank does only
+    if it cannot reach rank 0.
+    """
     report = _own_facts(f"a job started by {launch.launcher}")
     try:
         if trouble := _find_the_others(supervisor, launch):
@@ -134,7 +138,9 @@ def of_the_job(
         supervisor.watch(server)
         nodes = supervisor.ranks[0].results.get(Stage.RENDEZVOUS, {}).get("nodes", 0)
         hosts = {progress.host for progress in supervisor.ranks.values() if progress.host}
-        is_spread = nodes > 1 or len(hosts) > 1 or launch.spans_nodes or (False if nodes else None)
+        is_spread: bool | None = bool(nodes > 1 or len(hosts) > 1 or launch.spans_nodes)
+        if not is_spread and not nodes:
+            is_spread = None  # The ranks never met, so it is not known.
         report.add(*diagnosis.rivals(server.claims))
         report.add(*diagnosis.differences(supervisor.ranks))
         report.add(*diagnosis.garbled(supervisor.garbled, supervisor.ranks))
@@ -145,7 +151,10 @@ def of_the_job(
 
 
 def _find_the_others(supervisor: Supervisor, launch: Launch) -> Finding | None:
-    """MPI is asked in a child: it waits for every rank, and may abort."""
+    """Fill in the rendezvous variables, or return a finding on why that failed.
+
+    MPI is asked in a child process, since it waits for every rank and may abort.
+    """
     try:
         rendezvous.fill(os.environ, mpi=False)
     except SettingsError as error:

@@ -1,4 +1,4 @@
-"""From the stage `timing` to the report's table of times, and to findings. Pure."""
+"""Turning the stage `timing` into the report's table of times, and into findings. Pure."""
 
 import statistics
 from collections.abc import Iterator
@@ -19,7 +19,10 @@ _FEWEST_FOR_A_RING = 4
 
 
 def judge(report: DoctorReport, ranks: Ranks) -> None:
-    """On XLA a process may have several replicas, and each of them gets a row."""
+    """Add the ranks' times and the findings on them.
+
+    On XLA a process may have several replicas, and each of them gets a row.
+    """
     results = {rank: progress.results.get(Stage.TIMING, {}) for rank, progress in ranks.items()}
     report.timings = [
         load(Timing, {"permute": None, "rank": rank, **times, "host": ranks[rank].host})
@@ -37,7 +40,10 @@ def judge(report: DoctorReport, ranks: Ranks) -> None:
 
 
 def _costly_permute(share: float, all_reduce: float, permute: float) -> Iterator[Finding]:
-    """Both times are the least milliseconds that the call has added to a step."""
+    """Warn if a permute costs ``share`` of an all-reduce, or more.
+
+    Both times are the least milliseconds that the call has added to a step.
+    """
     if permute >= share * all_reduce > 0:
         fault = catalogue.BY_ID["neuron-permute-as-all-reduce"]
         yield Finding(
@@ -51,7 +57,10 @@ def _costly_permute(share: float, all_reduce: float, permute: float) -> Iterator
 
 
 def _long_tails(timings: list[Timing], words_for_a_pause: str) -> Iterator[Finding]:
-    """A slow rank makes the others wait in a collective, so its own pauses are measured too."""
+    """Warn of the ranks that are much slower than the median rank.
+
+    A slow rank makes the others wait in a collective, so each rank's own pauses are judged first.
+    """
     ranks = {timing.rank: Progress(timing.host) for timing in timings}
     names = {
         "pause": words_for_a_pause,

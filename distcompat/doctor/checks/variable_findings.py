@@ -37,6 +37,8 @@ _LONGEST_TMPDIR = 75  # A socket's path has 107 bytes, and multiprocessing adds 
 
 @dataclass(frozen=True)
 class Setting:
+    """A job's variables, with what else is known of the job."""
+
     variables: Mapping[str, str]
     launcher: str | None
     versions: Versions
@@ -45,7 +47,7 @@ class Setting:
     """The values as the report has them. Only these go into a message."""
 
     def __getitem__(self, name: str) -> str:
-        """In lower case. Empty if it is unset, or depends on something that is not known."""
+        """Return a value in lower case, or nothing if it is unset or cannot be worked out."""
         value = self.variables.get(name, "").strip().lower()
         return "" if "$" in value or "`" in value else value
 
@@ -255,10 +257,8 @@ def _number(text: str) -> int:
 
 
 def _debug_detail(env: Setting) -> Iterator[Finding]:
-    if env["TORCH_DISTRIBUTED_DEBUG"] == "detail" and (env.release(Component.TORCH) or ()) >= (
-        2,
-        8,
-    ):
+    has_the_fault = (env.release(Component.TORCH) or ()) >= (2, 8)
+    if env["TORCH_DISTRIBUTED_DEBUG"] == "detail" and has_the_fault:
         message = "TORCH_DISTRIBUTED_DEBUG=DETAIL makes DDP on gloo end in a segmentation fault."
         fix = "Add `import distcompat.auto`, or set it to INFO."
         yield Finding("ddp-debug-detail-crash", WARNING, message, fix, repaired=True)

@@ -30,12 +30,13 @@ def judge(
     cleared: Collection[str] = (),
     in_use: Collection[str] = (),
 ) -> Iterator[Finding]:
-    """``cleared``: the ids of faults whose calls a probe has found to be right.
+    """Yield the known faults of these versions, and the packages that do not fit together.
 
-    ``backends`` is empty if the vendor is not known.
+    ``backends`` is empty if the vendor is not known. ``cleared`` has the ids of the faults whose
+    calls a probe has found to be right.
 
-    ``in_use``: the backends that the ranks chose, if any ran. Of the others, only the faults that
-    come with this stack's versions are worth a finding.
+    ``in_use`` has the backends that the ranks chose, if any ran. Of the other backends, only the
+    faults that come with this stack's versions are worth a finding.
     """
     if _is_too_old(versions):
         message = f"torch {versions[Component.TORCH]} is older than distcompat can repair."
@@ -76,7 +77,7 @@ def _is_too_old(versions: Versions) -> bool:
 
 
 def is_spared(fault: Fault, versions: Versions) -> bool:
-    """Whether the stack is free of a fault in a way that its versions' spans do not show."""
+    """Return whether the stack is free of a fault although its versions are in the fault's span."""
     if fault.id == "xccl-not-built":
         return Component.CCL_BINDINGS in versions  # They are its cure.
     if fault.id == "hccl-premul-sum-emulation":  # Before the emulation, the op was refused.
@@ -88,7 +89,7 @@ def is_spared(fault: Fault, versions: Versions) -> bool:
 
 
 def _filled(versions: Versions, backend: str) -> Versions:
-    """With the backend's own library, of an unknown version if the list does not have it."""
+    """Return the versions with the backend's own library, whose version may be unknown."""
     libraries = traits_of(backend).libraries
     if not libraries:
         return versions
@@ -120,6 +121,7 @@ def _is_worth_saying(fault: Fault, situation: Situation, known: Known) -> bool:
 def finding_of(
     fault: Fault, situation: Situation, known: Known, on_the_side: bool = False
 ) -> Finding:
+    """Return the finding for a known fault, with the conditions under which it applies."""
     holds = fault.when is None or known.get(fault.when, False)
     certain = fault.is_certain(situation)
     severity = Severity.INFO
@@ -151,7 +153,7 @@ def finding_of(
 
 
 def _is_a_warning(fault: Fault, known: Known) -> bool:
-    """Whether an ordinary job may meet it unawares. The other faults are notes."""
+    """Return whether an ordinary job may meet a fault unawares. The other faults are notes."""
     if fault.is_torchs_own:
         return False
     if not fault.backends:  # A package is unfit for this torch.
@@ -164,6 +166,7 @@ def _is_a_warning(fault: Fault, known: Known) -> bool:
 
 
 def oneccl_copies(copies: Mapping[str, str]) -> Iterator[Finding]:
+    """Warn if the copies of oneCCL on a machine are of different releases."""
     if len({release(version) for version in copies.values()} - {None}) > 1:
         listed = ", ".join(f"{version} ({where})" for where, version in copies.items())
         yield Finding(

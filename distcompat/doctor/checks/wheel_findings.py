@@ -14,7 +14,7 @@ from distcompat.environment.versions import readable, release
 from distcompat.errors import listed
 
 _NVIDIA = ("nccl", "nvshmem", "cudnn", "cusparselt", "cusolver", "curand")
-"""Their wheels for each CUDA share a folder, and name the library by its major version alone."""
+"""The libraries whose wheels for each CUDA share a folder, and a file for each major version."""
 _FAMILIES = {
     **{
         f"nvidia/{name}/lib": tuple(f"nvidia-{name}-cu{cuda}" for cuda in (11, 12, 13))

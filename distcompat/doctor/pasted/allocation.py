@@ -31,7 +31,7 @@ _CHOOSES = re.compile(
 
 @dataclass(frozen=True)
 class Allocation:
-    """None stands for a count that is not known."""
+    """The nodes and tasks of a job or a step. None stands for a count that is not known."""
 
     nodes: int | None = None
     tasks: int | None = None
@@ -117,6 +117,6 @@ def _given(flags: dict[str, str], options: str) -> dict[str, str]:
 
 
 def _count(text: str) -> int | None:
-    """Of a range, as in --nodes=2-4, return the least."""
+    """Return a count, or the least of a range such as ``--nodes=2-4``."""
     found = re.fullmatch(r"""["']?([0-9]{1,9})(?:-[0-9]+)?["']?""", text)
     return int(found[1]) if found else None

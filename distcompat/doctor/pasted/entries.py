@@ -15,8 +15,10 @@ from distcompat.environment.versions import UNKNOWN, readable
 
 
 class Entry(NamedTuple):
+    """A name in a pasted text, with its version."""
+
     label: str
-    """As `label_of` gives it."""
+    """The name, as `label_of` gives it."""
     version: str = UNKNOWN
     rest: str = ""
     """What follows the version, such as conda's build; or the whole value, if it is no version."""
@@ -55,13 +57,18 @@ _REWRITES = [
 
 
 def label_of(name: str) -> str:
-    """``torch-cuda`` for ``torch.version.cuda``, ``PyTorch CUDA version`` or ``pytorch_cuda``."""
+    """Return one spelling for a name.
+
+    That is ``torch-cuda`` for ``torch.version.cuda``, ``PyTorch CUDA version`` or ``pytorch_cuda``.
+    """
     words = re.split(r"[\s_./-]+", _ASIDE.sub("", name).lower().replace("pytorch", "torch"))
     return "-".join(word for word in words if word not in _FILLERS)
 
 
 def entries_in(content: str, names: Container[str], sections: Container[str]) -> Iterator[Entry]:
-    """The version of one of ``names`` may be on the next line, as in ``pip show``. That of one of
+    """Yield the entries of a text, in order.
+
+    The version of one of ``names`` may be on the next line, as in ``pip show``. That of one of
     ``sections`` may be further down, after the label "version".
     """
     lines = [line for line, was_typed in text.lines(content) if not was_typed]
@@ -72,6 +79,9 @@ def entries_in(content: str, names: Container[str], sections: Container[str]) ->
         since += 1
         for entry in _entries_of(line[:_LONGEST_LINE]):
             is_bare = entry.version == UNKNOWN and not entry.rest
+            is_in_the_section = (
+                entry.is_listed and heading in sections and since <= _LONGEST_SECTION
+            )
             if entry.label == "name":
                 heading, since = label_of(entry.rest), 0
             elif is_bare and (entry.label in names or entry.label in sections):
@@ -79,9 +89,7 @@ def entries_in(content: str, names: Container[str], sections: Container[str]) ->
                 yield entry
             elif entry.label:
                 yield entry
-            elif heading and since <= (
-                _LONGEST_SECTION if entry.is_listed and heading in sections else 1
-            ):
+            elif heading and (since <= 1 or is_in_the_section):
                 yield entry._replace(label=heading, is_listed=True)
                 heading = ""
 

@@ -37,6 +37,7 @@ _VENDORS = {"nccl": Component.CUDA, "rccl": Component.ROCM, "xccl": Component.XP
 
 
 def of_files(packages_path: str | None, env_path: str | None, backend: str | None) -> DoctorReport:
+    """Return the report on a list of packages, a job script, or both."""
     names = (text.name_of(os.path.basename(path)) for path in (packages_path, env_path) if path)
     report, script = DoctorReport(" and ".join(names)), job_script.Script()
     if env_path:
@@ -69,13 +70,16 @@ def _judge_launch(report: DoctorReport, starts: Starts) -> None:
         report.checks.append(Check("launch", Outcome.SKIPPED, why))
     elif starts.found:
         found = list(dict.fromkeys(launch_findings.judge(starts)))
-        record(report, "launch", found, "node ranks, nodes and the address, as far as shown")
+        record(report, "launch", found, "the nodes, their ranks and their address")
 
 
 def _judge_listing(
     report: DoctorReport, listing: Listing, loaded: dict[str, str], asked: str | None
 ) -> None:
-    """``loaded``: the oneCCL of a module, which counts before the wheel."""
+    """Add the findings on a list of packages.
+
+    ``loaded`` has the oneCCL of an environment module, which counts before the wheel.
+    """
     found = [*_listed_twice(listing), *wheel_findings.judge(listing.installed)]
     if loaded and Component.ONECCL in listing.versions:
         wheel = listing.versions[Component.ONECCL][0]
@@ -100,7 +104,11 @@ def _judge_listing(
 
 
 def _with_backends(stack: Stack, asked: str | None) -> tuple[dict[str, str], dict[str, str]]:
-    """The versions, with the vendor that ``asked`` implies; and the backends, if they are known."""
+    """Return a stack's versions and backends.
+
+    ``asked`` is the backend that the user names, which may tell the vendor. Without it, the
+    backends are empty if the vendor is not known.
+    """
     versions = dict(stack.versions)
     if not asked:
         likely = backends_of(versions, None)
@@ -123,7 +131,7 @@ def _false_mismatches(listing: Listing, versions: Versions) -> set[str]:
 
 
 def _merged(findings: list[Finding]) -> list[Finding]:
-    """A fault that several of the listed versions have is said once, and names them all."""
+    """Join the findings on a fault that several of the listed versions have, and name them all."""
     groups: dict[tuple[str, str], dict[str, Finding]] = {}
     for finding in findings:
         where, _, what = finding.message.partition(": ")
@@ -147,7 +155,7 @@ def _listed_twice(listing: Listing) -> Iterator[Finding]:
 
 
 def _unlisted_compiler(versions: Versions) -> Iterator[Finding]:
-    """A Neuron stack always has a compiler, whose faults are the worst, but lists leave it out."""
+    """Note that a Neuron list leaves out the compiler, whose faults are the worst."""
     if Component.NEURONX_CC in versions or versions.keys().isdisjoint(NEURON):
         return
     message = "neuronx-cc is not listed, so the compiler's faults are in doubt."

@@ -52,7 +52,7 @@ _START_NOTHING = (
     *("source", "tee", "sleep", "nvidia-smi", "rocm-smi", "tensorboard"),
 )
 _NAMING_OPTIONS = ("-J", "--job-name", "-p", "--partition", "-n", "--name", "--container-name")
-"""Their values may well be "deepspeed" or "parallel"."""
+"""The options whose values are names, which may well be "deepspeed" or "parallel"."""
 _SSH_OPTIONS_WITH_A_VALUE = ("-o", "-p", "-i", "-l", "-F", "-J", "-L", "-R")
 _DECLARING = ("export", "declare", "typeset", "local", "readonly")
 _OPENING = ("if", "case", "for", "while", "until", "select", "{")

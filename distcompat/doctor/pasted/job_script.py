@@ -38,7 +38,7 @@ _ORDINARY_NAMES = ("RANK", "WORLD_SIZE")  # A script's own variable may be calle
 # one character that no script has.
 _COMPUTED = re.compile(r"\$\({1,2}(?:[^()]|\([^()]*\))*\){1,2}|`[^`]*`|\$\{#[^{}$]*\}|\$#")
 _UNKNOWN, _UNKNOWN_AS_SHOWN = "\ue000", "$(...)"
-# Not shlex: it takes half a minute over 2 MiB of short lines, and ends a line at `a#b`.
+# shlex is too slow for a large file of short lines, and ends a line at `a#b`.
 _QUOTED = re.compile(r"""\\(.)|"((?:[^"\\]|\\.)*)"|'([^']*)'""")
 _WORD = re.compile(rf"""#.*|[;&|()]+|(?:[^\s;&|()"'\\]+|{_QUOTED.pattern}|["'\\])+""")
 
@@ -53,20 +53,25 @@ class _TooLarge(Exception):
 
 @dataclass
 class Script:
+    """What a job script or an ``env`` dump says about a job."""
+
     variables: dict[str, str] = field(default_factory=dict)
-    """A value keeps any ``$NAME`` that the file itself does not define."""
+    """The values, which keep any ``$NAME`` that the file itself does not define."""
     launcher: str | None = None
-    """The innermost that it calls."""
+    """The innermost launcher that the script calls."""
     uncertain: set[str] = field(default_factory=set)
-    """Set in a branch, by default only, or perhaps not exported."""
+    """The variables that are set in a branch, by default only, or perhaps not exported."""
     starts: Starts = field(default_factory=Starts)
     branches: int = 0
     size_of_values: int = 0
     size_of_commands: int = 0
-    """Of those that were read out of variables and quotes."""
+    """The characters of the commands that were read out of variables and quotes."""
 
     def expanded(self, value: str) -> str:
-        """Past `_MOST_GROWTH` a reference stays, so that no part is judged as if it were all."""
+        """Replace the references to known variables in a value.
+
+        Past `_MOST_GROWTH` a reference stays, so that no part is judged as if it were the whole.
+        """
         room = _MOST_GROWTH
 
         def known(reference: re.Match[str]) -> str:
@@ -94,6 +99,7 @@ class Script:
 
 
 def parse(content: str, source: str) -> Script:
+    """Read a job script or an ``env`` dump. ``source`` names it in an error."""
     content = re.sub(r"(?ms)^BASH_FUNC_\S{1,200}?=\(\) \{.*?(^\}|\Z)", "", content)
     script, cleaned = Script(), list(text.lines(content))
     output = [line for line, was_typed in cleaned if not was_typed]
@@ -121,7 +127,7 @@ def parse(content: str, source: str) -> Script:
 
 
 def _is_dump(lines: list[str]) -> bool:
-    """There, the rest of the line is the value, with no quoting."""
+    """Return whether these lines are the output of ``env``, which does not quote its values."""
     if any(line.startswith("PATH=") and "$" not in line for line in lines):
         return not any(
             line.startswith(("#!", "export ", "module ", "#PBS", "#SBATCH")) for line in lines
@@ -132,7 +138,7 @@ def _is_dump(lines: list[str]) -> bool:
 
 
 def _outside_heredocs(lines: Iterable[str]) -> Iterator[str]:
-    """One that is fed to a shell or a scheduler is script too."""
+    """Yield the lines outside here-documents, and in those that a shell or a scheduler reads."""
     end = None
     for line in lines:
         if end is not None:
@@ -145,7 +151,10 @@ def _outside_heredocs(lines: Iterable[str]) -> Iterator[str]:
 
 
 def _read_line(script: Script, line: str, following: tuple[str, ...] = ()) -> None:
-    """``following``: the words out of which this line was read, outermost first."""
+    """Read the commands of one line.
+
+    ``following`` has the words out of which this line was read, outermost first.
+    """
     if not _MAY_MATTER.search(line):
         return
     command: list[str] = []
@@ -208,7 +217,7 @@ def _read_command(script: Script, words: list[str], following: tuple[str, ...]) 
 
 
 def _read_option(script: Script, word: str, rest: list[str]) -> None:
-    """``--env A=1``, ``--export=ALL,A=1,B=2`` or ``-genv A 1``."""
+    """Read a variable from ``--env A=1``, ``--export=ALL,A=1,B=2`` or ``-genv A 1``."""
     option, equals, joined = word.partition("=")
     if option not in _ENV_OPTIONS or not (equals or rest):
         return

@@ -13,7 +13,7 @@ _SWITCH = re.compile(
     r"|quiet|cpu|tpu|force_multi|save_pid|elastic_training|bind_cores_to_rank|enable_cpu_affinity"
 )
 _STARTS_OTHERS = {"use_deepspeed", "deepspeed_hostfile", "mpirun_hostfile", "tpu", "config_file"}
-"""With these, accelerate may itself start the other nodes."""
+"""The options with which accelerate may itself start the other nodes."""
 _ESSENTIALS = (
     {"nnodes", "num_machines"},
     {"master_addr", "rdzv_endpoint", "main_process_ip"},

@@ -1,4 +1,4 @@
-"""From a pasted list of packages, or a whole thread of them, to the stacks that it describes."""
+"""Reading a pasted list of packages, or a thread of them, into the stacks that it describes."""
 
 import re
 from collections.abc import Iterator
@@ -58,7 +58,10 @@ class Listing:
     """Each package's version, by its label. Empty if the text is of several environments."""
 
     def has_torch_for(self, extension: Component, version: str) -> bool:
-        """A thread does not say which versions went together, so any listed torch will do."""
+        """Return whether any listed torch fits this version of an extension.
+
+        A thread does not say which versions went together.
+        """
         return any(
             not differs_from_torch({Component.TORCH: torch, extension: version}, extension)
             for torch in self.versions.get(Component.TORCH, ())
@@ -66,6 +69,7 @@ class Listing:
 
 
 def parse(content: str, source: str) -> Listing:
+    """Read a list of packages. ``source`` names it in an error."""
     entries = list(dict.fromkeys(entries_in(content, _COMPONENTS, vendor.SECTIONS)))
     listed, guesses = _by_component(entries), []
     installed = _of_one_environment(content, entries)
@@ -128,7 +132,7 @@ def _infer_torch(versions: dict[Component, list[str]]) -> list[str]:
 
 
 def _infer_torch_xla(versions: dict[Component, list[str]]) -> list[str]:
-    """Neuron pairs each torch-neuronx with the torch-xla of the same minor release."""
+    """Add torch-xla if only torch-neuronx is listed, since both have the same minor release."""
     if Component.TORCH_XLA in versions:
         return []
     implied = [
@@ -159,7 +163,10 @@ def _mentions(content: str) -> Iterator[Entry]:
 
 
 def _distinct(entries: list[Entry], source: str) -> list[str]:
-    """collect_env names torch several times, and only once with the build's suffix."""
+    """Return a package's different versions, each in its fullest spelling.
+
+    collect_env names torch several times, and only once with the build's suffix.
+    """
     written = list(dict.fromkeys(entry.version for entry in entries if entry.version != UNKNOWN))
     if len(written) > _MOST_VERSIONS:
         raise InputError(
@@ -183,7 +190,7 @@ def _combinations(versions: dict[Component, list[str]]) -> Iterator[dict[str, st
 
 
 def _own_nccl(wheels: list[Entry], torch: list[Entry]) -> list[Entry]:
-    """Of the wheels for several CUDAs, those for torch's, or else for the newest."""
+    """Return the NCCL wheels for torch's CUDA, or else those for the newest CUDA."""
     majors = {f"cu{major}" for entry in torch for major in re.findall(r"\+cu(\d\d)", entry.version)}
     own = [entry for entry in wheels if entry.label == "nccl" or entry.label[-4:] in majors]
     newest = max(entry.label for entry in wheels)

@@ -131,11 +131,11 @@ class Expander:
     """Expands variables and removes quotes, with the help of whoever knows the values."""
 
     variable: Callable[[str, str | None], str]
-    """Gives a variable's value, from its name and the default in ``${name:-default}``."""
+    """A function from a name, and the default in ``${name:-default}``, to the value."""
     output: Callable[[str], str]
-    """Gives what ``$(command)`` prints."""
+    """A function that gives what ``$(command)`` prints."""
     spend: Callable[[int], None]
-    """Is told how many characters each step makes, and may raise `Unreadable`."""
+    """A function that counts the characters of each step, and may raise `Unreadable`."""
 
     def words(self, written: list[str]) -> list[str]:
         made = (word for one in written for word in self._expanded(one).split(BETWEEN))

@@ -19,7 +19,7 @@ SUBMITTERS = ("SLURM_LAUNCH_NODE_IPADDR", "SLURM_SUBMIT_HOST", "PBS_O_HOST", "LS
 NODE_LISTS = ("SLURM_NODELIST", "SLURM_JOB_NODELIST")
 # The private characters that stand for values of which only the origin is known.
 MARKS = {name: chr(0xE010 + at) for at, name in enumerate((*PER_TASK, *SUBMITTERS, *NODE_LISTS))}
-"""By variable: its value in the script's own shell, before any task has started."""
+"""The mark for each variable's value in the script's own shell, before any task has started."""
 OWN_HOST, LOCAL_INDEX, ITSELF = "\ue001", "\ue002", "\ue003"
 """A task's own host, its index within that host, and the script's own path."""
 LOOPBACK = re.compile(r"localhost|127(?:\.\d+){3}|0\.0\.0\.0|\[?::1\]?")
@@ -53,7 +53,7 @@ class Start:
     """One of torchrun, accelerate and deepspeed, or empty for a plain program."""
     arguments: list[str]
     variables: dict[str, str]
-    """Those that the script exports to it."""
+    """The variables that the script exports to it."""
     place: Place
 
 

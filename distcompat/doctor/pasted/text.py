@@ -1,4 +1,4 @@
-"""From a file as people really save it to clean lines."""
+"""Turning a file, as people really save it, into clean lines."""
 
 import codecs
 import contextlib
@@ -31,7 +31,7 @@ _PROMPT = re.compile(
 
 
 def name_of(path: str) -> str:
-    """For a message: a file's name can hold a terminal's escapes."""
+    """Return a file's name for a message, without any terminal escapes that it holds."""
     return safe(path).replace("\n", "?")
 
 
@@ -58,14 +58,17 @@ def read(path: str, mebibytes: int = MOST_MEBIBYTES) -> str:
 
 
 def chunks(file: BinaryIO, size: int) -> Iterator[str]:
-    """The text of about ``size`` bytes at a time. PowerShell's ``>`` writes UTF-16."""
+    """Yield the text of about ``size`` bytes at a time.
+
+    The encoding is detected, since PowerShell's ``>`` writes UTF-16.
+    """
     start = file.read(size)
     parts = itertools.chain([start], iter(lambda: file.read(size), b""))
     return codecs.iterdecode(parts, json.detect_encoding(start), errors="replace")
 
 
 def lines(text: str) -> Iterator[tuple[str, bool]]:
-    """Each without its margin and prompt, and whether it had a prompt."""
+    """Yield each line without its margin and prompt, and whether it had a prompt."""
     for raw in re.split(r"[\r\n\0]+", ESCAPES.sub("", text).translate(_INVISIBLE)):
         margin = _MARGIN.match(raw, 0, _LONGEST_MARGIN)
         line = raw[margin.end() if margin else 0 :].strip()

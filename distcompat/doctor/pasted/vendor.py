@@ -1,4 +1,4 @@
-"""Whose devices a pasted stack is for, by the evidence in the text."""
+"""Telling whose devices a pasted stack is for, by the evidence in the text."""
 
 import re
 from collections.abc import Iterable
@@ -96,7 +96,7 @@ class Clues:
             self.makers.update(v for v, maker in _MAKERS.items() if maker.search(value))
 
     def plugin(self) -> str:
-        """The backend string of a plugin's device, if there is one."""
+        """Return the backend string of a plugin's device, if there is one."""
         found = (
             backend
             for device, (package, backend) in _PLUGINS.items()
@@ -105,7 +105,7 @@ class Clues:
         return next(found, "")
 
     def by_company(self) -> str:
-        """The vendor for a torch whose own version does not tell. It may be `UNKNOWN`."""
+        """Return the vendor that the rest of the text suggests, or `UNKNOWN`."""
         ipex = self.packages.get("intel-extension-for-torch") or self.packages.get("ipex", "")
         is_for_cpu = "+cpu" in ipex + self.packages.get("oneccl-bind-pt", "")
         names = "\n".join(n for n in self.packages if not (is_for_cpu and n.startswith("oneccl")))

@@ -18,7 +18,7 @@ _NO_CALL_WORKS = {
     *("torch-missing", "torch-broken", "backend-missing", "backend-aborts", "probe-failed"),
     *("ranks-missing", "rank-died", "stage-failed", "stage-stuck"),
 }
-"""With these there are no verdicts to compare, and a gate must not take that for good news."""
+"""The findings that leave no verdicts to compare, which must not pass for good news."""
 
 
 class Change(NamedTuple):
@@ -78,11 +78,11 @@ def _setting(report: DoctorReport) -> dict[str, str]:
 
 
 Statuses = dict[str, str]
-"""By the name of the call."""
+"""Each call's status, by the call's name."""
 
 
 def _statuses(report: DoctorReport) -> dict[str, Statuses]:
-    """By device type, and not by backend: to try another backend is to compare the two."""
+    """Return the statuses by device type, so that two backends can be compared too."""
     found: dict[str, Statuses] = {}
     for _, device, rows in report.verdicts():
         for row in rows:
@@ -107,10 +107,8 @@ def _verdicts(old: DoctorReport, new: DoctorReport) -> Iterator[Change]:
                 alike.setdefault(key, []).append(name)
     for (first, second), names in alike.items():
         # A call that only the new torch has, such as one on a new dtype, has not become anything.
-        is_worse = (second == "wrong" and first != _ABSENT) or (first, second) == (
-            "native",
-            "refused",
-        )
+        is_newly_wrong = second == "wrong" and first != _ABSENT
+        is_worse = is_newly_wrong or (first, second) == ("native", "refused")
         if len(names) > _MOST_NAMES:
             names = [*names[:_MOST_NAMES], f"and {len(names) - _MOST_NAMES} more"]
         yield Change(", ".join(names), first, second, is_worse)
@@ -158,7 +156,10 @@ def _state(series: list[Row]) -> str:
 
 
 def _is_worse(before: list[Row], now: list[Row]) -> bool:
-    """A fault that comes and goes shows at other sizes in each run, and is no worse for that."""
+    """Return whether a call is now wrong or refused where it was not.
+
+    A fault that comes and goes shows at other sizes in each run, and is no worse for that.
+    """
     was_wrong, was_refused = (any(r.wrong_calls for r in before), any(r.refused for r in before))
     was_rare = any(0 < row.wrong_calls < row.calls for row in before)
     for row in now:
@@ -193,7 +194,7 @@ def _findings(old: DoctorReport, new: DoctorReport) -> Iterator[Change]:
 
 
 def _bandwidth(old: DoctorReport, new: DoctorReport) -> Iterator[Change]:
-    """At the largest size that both have."""
+    """Yield the bandwidths that have moved, at the largest size that both reports have."""
     before, now = (table.by_cell(r.sweep.rows if r.sweep else ()) for r in (old, new))
     for cell in (cell for cell in before if cell in now):
         was, is_now = (

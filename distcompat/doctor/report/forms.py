@@ -18,7 +18,7 @@ class Facts:
     """What was examined: this machine, a job, or pasted files."""
     versions: dict[str, str]
     variables: dict[str, str]
-    """Those of the backends, the rendezvous and distcompat."""
+    """The variables of the backends, the rendezvous and distcompat."""
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Verdict:
     detail: str
     """The error if refused, the values if wrong, and the fault's id if distrusted."""
     fallbacks: list[str]
-    """Those that repair it, outermost first."""
+    """The fallbacks that repair the call, outermost first."""
     evidence: str = ""
     """How it is known."""
 
@@ -127,7 +127,7 @@ class WatchFinding:
 
     id: str
     ranks: list[Count]
-    """Those at fault."""
+    """The ranks at fault."""
     hosts: list[str]
     is_proved: bool
     """Whether the job cannot go on, or only to a wrong result."""

@@ -17,18 +17,14 @@ _ORDER = ("", "-", "ok", "fix", "??", "NO", "BAD")
 
 
 def rows(verdicts: list[dict[str, Any]]) -> dict[str, tuple[list[str], list[str]]]:
-    """For each collective, the worst mark in each column."""
+    """Return each collective's worst mark in each column, before and after the fallbacks."""
     table: dict[str, tuple[list[str], list[str]]] = {}
     for row in verdicts:
         name = "coalesced forms" if row["collective"] in UNCOALESCED else row["collective"]
         before = _BEFORE.get(row["status"], "??")
-        after = (
-            before
-            if before in ("ok", "-")
-            else "fix"
-            if row["fallbacks"]
-            else before.replace("BAD", "NO")
-        )
+        after = before.replace("BAD", "NO")  # A wrong call that has no fallback raises.
+        if row["fallbacks"] and before not in ("ok", "-"):
+            after = "fix"
         sides = table.setdefault(name, ([""] * len(COLUMNS), [""] * len(COLUMNS)))
         column = COLUMNS.index(_column(row))
         for side, mark in zip(sides, (before, after), strict=True):
@@ -40,6 +36,8 @@ def _column(row: dict[str, Any]) -> str:
     op = row["op"] or "SUM"
     if row["trait"]:
         return "LAY"
-    if row["dtype"] not in (None, "int32" if op.startswith("B") else "float32"):
+    is_bitwise = op.startswith("B")
+    usual_dtype = "int32" if is_bitwise else "float32"
+    if row["dtype"] not in (None, usual_dtype):
         return "TYP"
-    return "BIT" if op.startswith("B") else _OPS.get(op, "any")
+    return "BIT" if is_bitwise else _OPS.get(op, "any")

@@ -51,7 +51,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Timing:
-    """Means in milliseconds."""
+    """One rank's mean times, in milliseconds."""
 
     rank: int
     host: str
@@ -67,7 +67,7 @@ class DoctorReport:
     versions: dict[str, str] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
     capabilities: list[dict[str, Any]] = field(default_factory=list)
-    """As ``distcompat.capabilities().to_dict()`` gives them."""
+    """The probe's verdicts, as ``distcompat.capabilities().to_dict()`` gives them."""
     checks: list[Check] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
@@ -78,6 +78,7 @@ class DoctorReport:
     """On XLA, the same calls with groups. Its ranks are those of one group."""
 
     def add(self, *findings: Finding) -> None:
+        """Add the findings that the report does not have yet, and keep errors first."""
         for finding in findings:
             if not any((f.id, f.message) == (finding.id, finding.message) for f in self.findings):
                 self.findings.append(finding)
@@ -100,7 +101,7 @@ class DoctorReport:
         return int(any(self.deciding(severity, ignored) for severity in failing))
 
     def remove_secrets(self, known: Collection[str]) -> None:
-        """Clean all the text that it quotes: a rank's error or a saved report may hold anything."""
+        """Take secrets out of all quoted text, since a rank's error may hold anything."""
         cleaned = functools.cache(functools.partial(clean, known=known))
         self.source = cleaned(self.source)
         self.variables = {name: clean(value) for name, value in self.variables.items()}
@@ -124,6 +125,6 @@ class DoctorReport:
         return {"schema": SCHEMA, "facts": facts, **data}
 
     def verdicts(self) -> Iterator[tuple[str, str, list[dict[str, Any]]]]:
-        """For each backend: its name, its device type and its verdicts."""
+        """Yield each backend's name, its device type and its verdicts."""
         for backend in (backend for group in self.capabilities for backend in group["backends"]):
             yield backend["backend"], backend["device"], backend["verdicts"]

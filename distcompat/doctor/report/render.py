@@ -26,7 +26,7 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def safe(text: str) -> str:
-    """A file or a child may have put a terminal's escapes in it."""
+    """Replace control characters, since a file or a child may have written terminal escapes."""
     return _CONTROL.sub(lambda found: " " if found[0] == "\t" else "?", text)
 
 
@@ -46,7 +46,7 @@ class Brevity(IntEnum):
     TABLE = auto()
     """The sweep's table."""
     LINE_BREAKS = auto()
-    """Those between a finding's id, its message and its cure."""
+    """The line breaks between a finding's id, its message and its cure."""
     BACKGROUND = auto()
     """All but the first sentence of a known fault's symptom."""
     OLD_SYMPTOMS = auto()
@@ -65,7 +65,7 @@ class Text:
     ignored: Collection[str] = ()
 
     def of_a_report(self, report: DoctorReport) -> str:
-        """Without ``--verbose``, leave out as little as it takes to fit a screen."""
+        """Return a report as text. Without ``--verbose``, it is cut to fit a screen."""
         if self.is_verbose:
             return "\n".join(self._report(report, Brevity.NOTHING))
         return _fitting(self._report(report, brevity) for brevity in list(Brevity)[1:])

@@ -45,7 +45,7 @@ COLLECTIVES = sorted(
     {str(collective) for collective in Collective}
     - {"recv", "barrier", "collective_permute", "gather_into_tensor", "all_gather_coalesced"}
 )
-"""Those that the script can call."""
+"""The collectives that the script can call."""
 
 
 class Case(NamedTuple):
@@ -54,19 +54,24 @@ class Case(NamedTuple):
     dtype: str
     layout: str | None
     elements: int
-    """In each rank's part."""
+    """The length of each rank's part."""
     repeats: int
 
     @property
     def is_a_corner(self) -> bool:
-        """Stock gloo has always had these wrong. With them, a script for another fault would go on
-        failing after its cure, so they are shown only when there is nothing else.
+        """Whether this is a call that stock gloo has always had wrong.
+
+        With such calls, a script for another fault would go on failing after its cure. So they are
+        shown only when there is nothing else.
         """
         return bool(self.layout) or (self.op, self.dtype) in (("SUM", "bool"), ("AVG", "float16"))
 
 
 def script(report: DoctorReport, modules: Sequence[str]) -> str:
-    """``modules`` come from the command line: to import what a report names would be to run it."""
+    """Return a script that shows a report's wrong calls.
+
+    ``modules`` come from the command line, since to import what a report names would be to run it.
+    """
     backend, device, verdicts = next(report.verdicts(), ("", "", []))
     ranks, swept = 2, []
     if sweep := report.sweep:
@@ -146,7 +151,7 @@ def _of_a_sweep(sweep: Sweep) -> list[Case]:
 
 
 def _of_a_verdict(row: dict[str, str], swept: list[Case]) -> Iterator[Case]:
-    """At the probe's lengths."""
+    """Yield the cases for one wrong verdict, at the lengths that the probe tries."""
     collective = "send" if row["collective"] == "recv" else row["collective"]
     op, dtype, layout = row["op"], row["dtype"] or "float32", row["trait"]
     if collective not in COLLECTIVES or dtype not in DTYPES or layout not in (None, *LAYOUTS):
@@ -164,7 +169,7 @@ def _of_a_verdict(row: dict[str, str], swept: list[Case]) -> Iterator[Case]:
 
 
 def _varied(cases: list[Case]) -> list[Case]:
-    """A few, with one of each collective before a second of any."""
+    """Choose a few cases, with one of each collective before a second of any."""
     seen: dict[str, list[Case]] = {}
     for case in dict.fromkeys(cases):
         seen.setdefault(case.collective, []).append(case)

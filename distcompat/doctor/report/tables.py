@@ -21,7 +21,7 @@ class Table(NamedTuple):
 
 
 def sweep_summary(sweep: Sweep) -> Table:
-    """For each collective: the time of its first call at the largest size, and all wrong values."""
+    """Return a row for each collective, with its time at the largest size and its wrong values."""
     rows: list[tuple[str, ...]] = []
     for collective in dict.fromkeys(row.collective for row in sweep.rows):
         own = [row for row in sweep.rows if row.collective is collective]
@@ -95,9 +95,10 @@ def joined(checks: Iterable[Check]) -> list[Check]:
 
 
 def by_cure(findings: Iterable[Finding]) -> dict[str, list[tuple[Finding, str]]]:
-    """Each cure once, with its findings and what else would cure each of those.
+    """Return each cure with its findings, and with the workaround for each of those.
 
-    A fault that distcompat repairs has the import as its first sentence, and then a workaround.
+    The fix of a fault that distcompat repairs has the import as its first sentence, and then a
+    workaround.
     """
     groups: dict[str, list[tuple[Finding, str]]] = {}
     for finding in findings:

@@ -21,7 +21,7 @@ _OF_A_SAVED_JOB = ("patched", "out-of-reach")
 
 
 class Section(Name):
-    """Each value is a title. They are in the order in which they are shown."""
+    """A part of a report. Each value is a title, and they are shown in this order."""
 
     ERRORS = "Errors"
     SILENT = "Silently wrong"
@@ -34,7 +34,7 @@ class Section(Name):
 
 
 FOLDED = (Section.RARE, Section.LOUD, Section.UNUSED, Section.DETAILS)
-"""Without ``--verbose``, these are only counted."""
+"""The sections that are only counted, without ``--verbose``."""
 
 
 def sort(report: DoctorReport) -> dict[Section, list[Finding]]:
@@ -93,7 +93,7 @@ def _counts(sections: dict[Section, list[Finding]], report: DoctorReport) -> Ite
 
 
 def is_in_every_release(finding: Finding) -> bool:
-    """Whether it is a standing fault of the backend, which says nothing about these versions."""
+    """Return whether a finding is a standing fault of the backend, whatever its version."""
     fault = catalogue.BY_ID.get(finding.id)
     return not fault.versions if fault else finding.id == "backend-gaps"
 

@@ -54,7 +54,10 @@ class Verdict:
             if any(row["status"] in _MEASURED for row in rows)
         ]
         if report.sweep:
-            backends = [f"{report.sweep.backend} on {report.sweep.device}"]
+            device = report.sweep.device
+            if device == "xla" and Stage.DEVICE in ran:  # Only this tells a CPU from a TPU.
+                device = ran[Stage.DEVICE].detail.partition(" on ")[2].partition(";")[0] or device
+            backends = [f"{report.sweep.backend} on {device}"]
         if backends:
             met = ran.get(Stage.RENDEZVOUS)
             ranks = f", with {met.detail}" if met and met.detail else ""

@@ -23,7 +23,7 @@ class Kind(NamedTuple):
     dtype: str
     trait: str
     size: int
-    """In bytes, where all ranks have the same, and else 0. For a set: the least."""
+    """The bytes, or 0 if they differ by rank. For a set of calls it is the least size."""
 
     def covers(self, call: "Kind") -> bool:
         pairs = zip(self[:4], call[:4], strict=True)
@@ -40,10 +40,11 @@ class Kind(NamedTuple):
 class Losses:
     left_out: list[Kind] = field(default_factory=list)
     stages: set[str] = field(default_factory=set)
-    """Those in which a rank has crashed. They have not passed, however the next attempt ends."""
+    """The stages in which a rank has crashed. They fail, however the next attempt ends."""
     _survived: set[Kind] = field(default_factory=set)
 
     def learn(self, fatal: Kind, survived: Sequence[Kind]) -> None:
+        """Leave out a call that has aborted, and its like, unless such a call has come back."""
         self._survived.update(survived)
         if not any(call[:4] == fatal[:4] and call.size < fatal.size for call in self._survived):
             fatal = fatal._replace(size=0)

@@ -10,7 +10,10 @@ _ESTABLISHED = "01"
 
 
 def named(master: str) -> list[str]:
-    """What ``MASTER_ADDR`` means on this host. To a client, "any address" means loopback."""
+    """Return the addresses that ``MASTER_ADDR`` means on this host.
+
+    To a client, "any address" means loopback.
+    """
     try:
         found = [
             str(row[4][0]) for row in socket.getaddrinfo(master, None, type=socket.SOCK_STREAM)
@@ -21,7 +24,10 @@ def named(master: str) -> list[str]:
 
 
 def may_mislead(master: str) -> bool:
-    """Debian gives a host's own name the address 127.0.1.1, which other hosts do not use for it."""
+    """Return whether ``master`` is a name that other hosts may resolve differently.
+
+    Debian gives a host's own name the address 127.0.1.1, which other hosts do not use for it.
+    """
     with contextlib.suppress(ValueError):
         ipaddress.ip_address(master)
         return False
@@ -29,7 +35,7 @@ def may_mislead(master: str) -> bool:
 
 
 def in_use(port: int) -> list[str]:
-    """Where the connections to torch's store have come in, by Linux's table of sockets."""
+    """Return the addresses at which connections to torch's store have come in, on Linux."""
     found = []
     for table in ("tcp", "tcp6"):
         with contextlib.suppress(OSError):
@@ -42,7 +48,7 @@ def in_use(port: int) -> list[str]:
 
 
 def _decoded(words: str) -> str:
-    """The table prints each four bytes as a number of this machine's."""
+    """Decode an address of /proc/net/tcp, which has each four bytes in this machine's order."""
     numbers = (int(words[at : at + 8], 16) for at in range(0, len(words), 8))
     address = ipaddress.ip_address(b"".join(n.to_bytes(4, sys.byteorder) for n in numbers))
     return str(getattr(address, "ipv4_mapped", None) or address)

@@ -16,7 +16,7 @@ import distcompat
 Event = dict[str, Any]
 
 STOPPED = "The process is stopped."
-"""Stands for the traceback of a child that cannot give one."""
+"""The text that stands for the traceback of a child that cannot give one."""
 
 _TAIL = 8000
 _CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
@@ -30,7 +30,7 @@ _BOOT = (
 
 
 class Child:
-    """It writes its events to a file, a line each, so nothing is lost when it dies."""
+    """A child process. It writes its events to a file, so that none is lost when it dies."""
 
     def __init__(self, task: Mapping[str, Any], env: Mapping[str, str]) -> None:
         self._files = contextlib.ExitStack()
@@ -57,7 +57,7 @@ class Child:
         )
 
     def give(self, task: Mapping[str, Any]) -> None:
-        """A child that was started after an abort takes further tasks, and drops the last."""
+        """Send a task. A child that was started after an abort drops its last task for it."""
         self._attempt = task.get("attempt", 0)
         self.doing = ""
         self._calling: Any = None
@@ -66,6 +66,7 @@ class Child:
         os.pwrite(tasks, json.dumps(task).encode() + b"\n", os.fstat(tasks).st_size)
 
     def news(self) -> Iterator[Event]:
+        """Yield the events since the last call, and the child's exit once it has ended."""
         code = self._process.poll()
         data = _read(self._events, self._offset).rpartition(b"\n")
         self._offset += len(data[0] + data[1])
@@ -127,7 +128,10 @@ def _scratch() -> IO[bytes]:
 
 
 def _read(file: IO[bytes], offset: int) -> bytes:
-    """From the end, if negative. It leaves the position alone, which the child shares."""
+    """Read from ``offset``, which counts from the end if it is negative.
+
+    The file's position is left alone, since the child shares it.
+    """
     size = os.fstat(file.fileno()).st_size
     start = offset if offset >= 0 else max(0, size + offset)
     return os.pread(file.fileno(), size - start, start)

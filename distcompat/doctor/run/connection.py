@@ -52,6 +52,7 @@ class Connection:
                 self.device = placement.set_device(self.device)
 
     def open(self) -> Consensus:
+        """Make the default group, and return the means by which the ranks agree."""
         timeout = timedelta(seconds=self.timeout)
         if not self.has_store:
             return self._open_mpi(timeout)
@@ -87,7 +88,7 @@ class Connection:
 
 
 class _LedByRankZero(CollectiveConsensus):
-    """Only rank 0 decides, as through a store: the doctor's decisions depend on its state."""
+    """A consensus in which only rank 0 decides, since the decisions depend on its state."""
 
     def agree(
         self, message: Any, decide: Decide, timeout: float, among: Collection[int] | None = None

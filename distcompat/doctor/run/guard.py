@@ -1,4 +1,4 @@
-"""After an abort: each call is announced before the backend sees it, or refused if it would abort.
+"""Wrapping a backend after an abort, to announce each call and refuse those that would abort.
 
 The guard lies below distcompat, so the probe finds a refusal there and plans around it.
 """
@@ -52,7 +52,7 @@ def stand_guard(cls: type, left_out: list[Kind], announce: Callable[[Kind | None
 
 
 def _kind(call: Call) -> Kind:
-    """The same on every member, for the calls that the doctor makes."""
+    """Return a call's kind, which for the doctor's calls is the same on every member."""
     cell = call.cell
     trait = cell.trait or next(filter(None, map(_layout, call.tensors)), None)
     if cell.collective in MAY_BE_STACKED and len({t.dim() for t in call.tensors if t.dim()}) > 1:

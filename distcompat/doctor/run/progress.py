@@ -11,29 +11,29 @@ from distcompat.doctor.run.stages import WITH_CALLS, Stage
 @dataclass
 class Progress:
     host: str = ""
-    """Empty until the rank has been heard from."""
+    """The rank's host, which is empty until the rank has been heard from."""
     hello: dict[str, Any] = field(default_factory=dict)
     stage: str = ""
-    """The one that it is in."""
+    """The stage that the child is in."""
     doing: str = ""
     """The sweep's call that it was last seen in."""
     results: dict[str, dict[str, Any]] = field(default_factory=dict)
     rows: dict[Any, dict[str, Any]] = field(default_factory=dict)
-    """The sweep's so far, on rank 0."""
+    """The sweep's rows so far, on rank 0."""
     attempt: int = 0
     error: str = ""
-    """What it raised."""
+    """The exception that the child raised."""
     death: str = ""
-    """How it ended without a word."""
+    """How the child ended, if it did so without reporting."""
     has_crashed: bool = False
-    """By its own doing: it was not killed from outside."""
+    """Whether the child died by its own doing, and was not killed from outside."""
     calls: list[Kind] = field(default_factory=list)
-    """If it died inside a guarded call: those that had come back, and then that one."""
+    """The guarded calls that had come back, and then the one in which the child died."""
     details: str = ""
     traceback: str = ""
     is_finished: bool = False
     is_silent: bool = False
-    """Its doctor has not been heard from for a while."""
+    """Whether the rank's doctor has not been heard from for a while."""
 
     @property
     def has_failed(self) -> bool:
@@ -45,10 +45,11 @@ class Progress:
 
     @property
     def is_spare(self) -> bool:
-        """There was no device for it."""
+        """Whether there was no device for this rank."""
         return bool(self.results.get(Stage.DEVICE, {}).get("spare"))
 
     def apply(self, event: Event) -> None:
+        """Take in one of the child's events."""
         if event.get("attempt", self.attempt) != self.attempt:
             return  # It was on its way when the ranks were started again.
         match event["kind"]:
@@ -77,7 +78,10 @@ class Progress:
                 self.details = f"{event['output']}\n{self.details}"
 
     def start_again(self, attempt: int, done: list[str]) -> None:
-        """The results up to the rendezvous stay too, in case the time runs out before the next."""
+        """Forget the stages that the next attempt will repeat.
+
+        The results up to the rendezvous stay, in case the time runs out before it gets that far.
+        """
         results = {s: data for s, data in self.results.items() if s in done or s not in WITH_CALLS}
         fresh = Progress(self.host, self.hello, results=results, rows=self.rows, attempt=attempt)
         vars(self).update(vars(fresh))

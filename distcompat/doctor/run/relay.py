@@ -30,7 +30,7 @@ _SOCKET_TIMEOUT = 0.5
 _LOOK_EVERY = 1.0
 
 MALFORMED: Event = {"kind": "malformed"}
-"""Stands for a line that was dropped."""
+"""The event that stands for a line that was dropped."""
 
 
 class Process(NamedTuple):
@@ -74,7 +74,7 @@ class _Connection:
 
 @dataclass
 class RelayServer:
-    """Rank 0's side."""
+    """Rank 0's side of the relay."""
 
     address: str
     port: int
@@ -102,7 +102,7 @@ class RelayServer:
         self._follows_the_store = not is_listening or addresses.may_mislead(self.address)
 
     def _listen(self, host: str) -> bool:
-        """False if it is not an address of this host."""
+        """Listen on the first free port. Return False if ``host`` is no address of this host."""
         self._tried.add(host)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         ports = ports_after(self.port)

@@ -17,11 +17,11 @@ class Stage(Name):
 
 
 STOCK = (Stage.WITHIN, Stage.ACROSS, Stage.SWEEP, Stage.ISOLATION)
-"""These make their calls without distcompat."""
+"""The stages that make their calls without distcompat."""
 WITH_CALLS = (*STOCK, Stage.PROBE, Stage.FSDP2, Stage.TIMING)
 
 NO_SUCH_BACKEND = "this torch has no backend"
 
 
 class Skip(Exception):
-    """The stage does not apply. Rank 0's word counts."""
+    """Raised by a stage that does not apply. The report shows rank 0's reason."""

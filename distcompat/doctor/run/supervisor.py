@@ -42,26 +42,26 @@ _OF_A_LAUNCHER = (
 
 
 class Terminated(BaseException):
-    """SIGTERM: a launcher ends the other ranks when one dies, and the report says which."""
+    """Raised on SIGTERM, with which a launcher ends the other ranks when one dies."""
 
 
 @dataclass
 class Supervisor:
     task: Task
     tell: Callable[[str, str], None]
-    """Is told rank 0's stage, and what it is doing there."""
+    """A function that is told rank 0's stage, and what it is doing there."""
     ranks: dict[int, Progress] = field(default_factory=dict)
     imports: dict[str, Progress] = field(default_factory=dict)
     was_terminated: bool = False
     losses: Losses = field(default_factory=Losses)
     first_crash: dict[int, Progress] = field(default_factory=dict)
-    """The ranks for whose sake all were first started again, as they then were."""
+    """The ranks whose crash caused the first restart, as they then were."""
     garbled: set[int] = field(default_factory=set)
     """The ranks that have sent a malformed message."""
 
     def __post_init__(self) -> None:
         self._children: dict[int | str, tuple[Child, Progress]] = {}
-        """By rank or module."""
+        """The children, by their rank or by the module that they import."""
         self._environments: dict[int, Mapping[str, str]] = {}
         self._folder = ""
         self._again: Event | None = None
@@ -84,7 +84,10 @@ class Supervisor:
             self._children[module] = child, self.imports[module]
 
     def start_local_ranks(self, size: int | None) -> None:
-        """On XLA, ``size`` counts replicas, and torch_xla says how many processes those need."""
+        """Start ``size`` ranks on this machine.
+
+        On XLA, ``size`` counts replicas, and torch_xla says how many processes those need.
+        """
         self._folder = self._cleanup.enter_context(tempfile.TemporaryDirectory("", "distcompat-"))
         self.task = replace(self.task, is_local=True, may_shrink=size is None)
         env = {n: v for n, v in _environment().items() if not n.startswith(_OF_A_LAUNCHER)}
@@ -189,7 +192,10 @@ class Supervisor:
         self._start_again(self._again)
 
     def _crashed(self) -> dict[int, Progress]:
-        """MPI cannot be started twice, and a guarded crash outside any call teaches nothing."""
+        """Return the crashed ranks for whose sake all should start again.
+
+        MPI cannot be started twice, and a guarded crash outside any call teaches nothing.
+        """
         if not self.ranks[0].results.get(Stage.DEVICE, {}).get("has_store"):
             return {}
         return {
@@ -200,7 +206,7 @@ class Supervisor:
         }
 
     def watch(self, server: RelayServer | None = None) -> None:
-        """Until all are over, or the deadline is near. Then ask the rest where they are."""
+        """Wait until all children end or the deadline is near, and get the stacks of the rest."""
         end = latest = self.task.deadline - min(2 * _FOR_TRACEBACKS, self.task.timeout / 4)
         everyone = [*self.ranks.values(), *self.imports.values()]
         try:
@@ -212,7 +218,9 @@ class Supervisor:
                     server.tell_all(self._again)
                     self._again = None
                 has_failed = any(rank.has_failed for rank in self.ranks.values())
-                if (has_failed or (server and server.has_rivals)) and self._imports_are_over:
+                # Until the rendezvous, a rank that is cut short would be blamed for its stage.
+                cannot_meet = server and server.has_rivals and self._have_all_found_a_device
+                if (has_failed or cannot_meet) and self._imports_are_over:
                     # The rest would wait for it.
                     end = min(end, time.monotonic() + _AFTER_A_FAILURE)
                 else:
@@ -228,6 +236,11 @@ class Supervisor:
             self.ranks[rank].is_silent = time.monotonic() - heard > min(
                 _SILENCE, self.task.timeout / 3
             )
+
+    @property
+    def _have_all_found_a_device(self) -> bool:
+        heard = (progress for progress in self.ranks.values() if progress.host)
+        return all(Stage.DEVICE in progress.results for progress in heard)
 
     @property
     def _imports_are_over(self) -> bool:
@@ -261,13 +274,17 @@ class Supervisor:
             progress.apply(child.traceback())
 
     def follow(self, client: RelayClient) -> Event | None:
-        """On a rank other than 0: pass the child's events on. Rank 0's verdict, if it comes."""
+        """Pass this rank's events on to rank 0, and return its verdict if one comes."""
+
+        def deadline() -> float:
+            if not client.has_connected:
+                return self.task.deadline
+            # Rank 0 may have started later, and a launcher would end it if this rank left first.
+            return client.deadline + _FOR_THE_VERDICT
+
         (rank,) = self.ranks
         with contextlib.suppress(Terminated):
-            # Rank 0 may have started later, and a launcher would end it if this rank left first.
-            while not client.was_dropped and time.monotonic() < (
-                client.deadline + _FOR_THE_VERDICT if client.has_connected else self.task.deadline
-            ):
+            while not client.was_dropped and time.monotonic() < deadline():
                 child, progress = self._children[rank]
                 for event in child.news():
                     progress.apply(event)
@@ -286,9 +303,10 @@ class Supervisor:
 
 
 def _environment() -> dict[str, str]:
-    """The children turn distcompat on after the stock calls, and take no earlier report's word.
+    """Return the children's variables, in which distcompat and its watch are off.
 
-    The doctor has its own account of a hang, so they run without the watch.
+    The children turn distcompat on after the stock calls, and trust no earlier report. The doctor
+    has its own account of a hang.
     """
     dropped = ("DISTCOMPAT", "DISTCOMPAT_FROM", "DISTCOMPAT_VERIFY", "DISTCOMPAT_REPORT")
     kept = {name: value for name, value in os.environ.items() if name not in dropped}

@@ -28,6 +28,7 @@ _TICK = 0.01
 
 
 def main(tasks: str, events: str, dump: str, parent: str) -> None:
+    """Run a child. The arguments are three file descriptors, and the doctor's process id."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable(int(dump))
     worker = _Worker(int(tasks), int(events), int(dump))
@@ -40,11 +41,12 @@ class _Worker:
     tasks: int
     events: int
     dump: int
-    """File descriptors, all three."""
+    """The file descriptor for tracebacks. The two above are descriptors too."""
     attempt: int = 0
     _unread: bytes = b""
 
     def belong_to(self, parent: int) -> None:
+        """Have this process die with its parent, and dump its stack on SIGUSR1."""
         with contextlib.suppress(AttributeError, OSError):
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
@@ -105,14 +107,17 @@ class _Worker:
         _finalize_mpi()
 
     def _newest_task(self) -> dict[str, Any]:
-        """Empty if the doctor has written none since."""
+        """Return the doctor's latest task, or an empty one if it has written none since."""
         while data := os.read(self.tasks, 1 << 20):
             self._unread += data
         *lines, self._unread = self._unread.split(b"\n")
         return dict(json.loads(lines[-1])) if lines else {}
 
     def _fork_for_each(self, task: dict[str, Any]) -> dict[str, Any]:
-        """Returns in a fork, once for each attempt, so that only the first must import torch."""
+        """Fork for each attempt, and return its task in the fork.
+
+        So torch is imported only once, however often a call aborts.
+        """
         parent, fork = os.getpid(), 0
         faulthandler.unregister(signal.SIGUSR1)
         signal.signal(signal.SIGUSR1, lambda number, _: os.kill(fork, number) if fork else None)
@@ -147,7 +152,7 @@ def _ask_mpi() -> dict[str, Any]:
 
 
 def _finalize_mpi() -> None:
-    """Or the launcher takes this child's end for the job's failure."""
+    """Finalize MPI, or else the launcher takes this child's end for the job's failure."""
     dist = sys.modules.get("torch.distributed")
     if mpi := sys.modules.get("mpi4py.MPI"):
         mpi.Finalize()
@@ -158,7 +163,7 @@ def _finalize_mpi() -> None:
 
 
 def _leave() -> NoReturn:
-    """Without destructors, which can hang on a group that has failed."""
+    """Exit without running destructors, which can hang on a group that has failed."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)

@@ -1,4 +1,4 @@
-"""From which pairs are bad to the one thing that explains them all. Pure."""
+"""Finding the one rank, host or link that explains all the bad pairs. Pure."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -14,6 +14,7 @@ _NEARLY_ALL = 0.75
 
 
 def of_pairs(bad: Collection[Members], tried: Collection[Members], nodes: Nodes) -> Blame:
+    """Return the place that explains why the ``bad`` pairs are bad, and the others not."""
     host = {rank: index for index, node in enumerate(nodes) for rank in node}
     if len(bad) == len(tried):
         return Where.EVERYWHERE, []
@@ -38,7 +39,7 @@ def of_pairs(bad: Collection[Members], tried: Collection[Members], nodes: Nodes)
 
 
 def of_lone_ranks(bad: Collection[int], nodes: Nodes) -> Blame | None:
-    """None, unless some ranks are bad by themselves and others are not."""
+    """Blame the ranks that are bad when they run alone. Return None if none is, or all are."""
     ranks = sorted(bad)
     if not 0 < len(ranks) < sum(map(len, nodes)):
         return None

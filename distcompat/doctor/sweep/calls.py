@@ -26,7 +26,7 @@ _ROWS = 32
 
 
 def _blocks(tensor: Tensor, period: Tensor, rows: int) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Each block's position and its view, with what it should hold in every row."""
+    """Yield each block's position and its view, with what every row of it should hold."""
     whole = len(tensor) // PERIOD * PERIOD
     for start in range(0, whole, rows * PERIOD):
         yield start, tensor[start : min(whole, start + rows * PERIOD)].view(-1, PERIOD), period
@@ -68,9 +68,10 @@ class Caller:
         self._values = functools.cache(lambda dtype, op: Values(TORCH_DTYPES[dtype], op, *place))
 
     def run(self, series: Series, first: int) -> Reading:
-        """Makes every call, whatever becomes of one, so that the members stay in step.
+        """Make and judge a series of calls.
 
-        ``first`` numbers the first call, and is the same on all members.
+        Every call is made, whatever became of the last, so that the members stay in step. ``first``
+        numbers the first call, and is the same on all members.
         """
         began, times = time.perf_counter(), []
         wrong_calls, wrong_values, example, refused = [], 0, "", ""

@@ -1,4 +1,4 @@
-"""From the sweep's rows and the isolation's places to checks and findings. Pure."""
+"""Turning the sweep's rows and the isolation's places into checks and findings. Pure."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -55,6 +55,7 @@ _CURES = {
 
 
 def judge(report: DoctorReport, ranks: Ranks) -> None:
+    """Add the sweep's table and its findings to a report."""
     results = ranks[0].results
     if not ranks[0].rows:
         return
@@ -97,6 +98,7 @@ def wrong_calls(report: DoctorReport) -> int:
 
 
 def check(report: DoctorReport, stage: str, data: dict[str, Any]) -> Check:
+    """Return the check of the stage `sweep` or `isolation`."""
     if stage == Stage.ISOLATION:
         found = [f.id for f in report.findings if f.id.startswith(("slow-", "faulty-"))]
         detail = (
@@ -119,9 +121,9 @@ def check(report: DoctorReport, stage: str, data: dict[str, Any]) -> Check:
 
 
 def wrong_values(sweep: Sweep, repaired: set[Cell], cure: str = _IN_PIECES) -> Iterator[Finding]:
-    """Yield one for each collective, unless its ops or dtypes go wrong at different sizes.
+    """Yield a finding for each wrong collective, or several if its dtypes fail at other sizes.
 
-    ``cure`` is for a call that is right up to some size.
+    ``cure`` is the advice for a call that is right up to some size.
     """
     alike: dict[tuple[object, ...], list[list[Row]]] = {}
     for cell, series in table.by_cell(row for row in sweep.rows if row.calls).items():
@@ -130,7 +132,9 @@ def wrong_values(sweep: Sweep, repaired: set[Cell], cure: str = _IN_PIECES) -> I
             is_rare = 2 * sum(row.wrong_calls for row in wrong) < sum(row.calls for row in span)
             # By place from the series' end: an odd size, and the smallest, depend on the dtype.
             places = [len(series) - series.index(row) for row in (span[0], span[-1])]
-            sizes = None if is_rare else (0 if span[0] is series[0] else places[0], places[1])
+            if span[0] is series[0]:
+                places[0] = 0
+            sizes = None if is_rare else tuple(places)
             alike.setdefault((cell.collective, cell in repaired, sizes), []).append(series)
     for (collective, is_repaired, _), group in alike.items():
         spans = [table.wrong_span(series) for series in group]
@@ -166,7 +170,10 @@ def _only_at_odd_lengths(rows: list[Row], ranks: int) -> bool:
 
 
 def refusals(sweep: Sweep) -> Iterator[Finding]:
-    """Of a call that works at other sizes or times. The probe sees only one that never does."""
+    """Yield a finding for each call that raises at some sizes or times only.
+
+    The probe sees only a call that never works.
+    """
     refused: dict[str, list[Row]] = {}
     for cell, series in table.by_cell(sweep.rows).items():
         rows = [row for row in series if row.refused and LEFT_OUT not in row.refused]
@@ -184,6 +191,7 @@ def refusals(sweep: Sweep) -> Iterator[Finding]:
 
 
 def located(places: list[Place], ranks: Ranks) -> Iterator[Finding]:
+    """Yield a finding for each rank, host or link that the isolation blames."""
     alike: dict[tuple[bool, str], list[Place]] = {}
     for place in places:
         alike.setdefault((place.is_slow, _culprit(place, ranks)), []).append(place)

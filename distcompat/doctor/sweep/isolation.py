@@ -17,9 +17,9 @@ from distcompat.errors import counted
 
 # A group is judged by its fastest call, since other load delays some calls and a fault delays all.
 _FACTOR, _MARGIN = 4, 0.015
-"""Beside the fastest group of its kind."""
+"""How much slower than the fastest group of its kind a slow group is."""
 _LATENCY, _BYTES_A_SECOND = 0.04, 20e6
-"""For a pair, whatever the others do."""
+"""The time past which a pair is slow, whatever the others do."""
 _FIRST_REPEATS, _FURTHER_REPEATS, _LEAST_REPEATS = 5, 25, 3
 _ROUNDS_AHEAD = 4
 """A round may take this share of the time that is left."""
@@ -38,6 +38,7 @@ class Isolation:
         self._seen: dict[Witness, dict[Members, float]] = {w: {} for w in self.witnesses}
 
     def lead(self) -> Leader[list[Place]]:
+        """Order the rounds, and return where each fault lies."""
         yield from self._try(rounds.rings(self.nodes), self.witnesses)
         found: dict[Witness, blame.Blame] = {}
         for is_slow in (False, True):
@@ -65,7 +66,7 @@ class Isolation:
         ]
 
     def _halve(self, witnesses: list[Witness]) -> Leader[dict[Witness, blame.Blame]]:
-        """Down to a pair, or to the smallest group that is still bad."""
+        """Halve the job down to a pair, or to the smallest group that is still bad."""
         members = tuple(sorted(self._host))
         found: dict[Witness, blame.Blame] = {}
         while len(members) > 2:
@@ -89,7 +90,10 @@ class Isolation:
         return found
 
     def _try(self, step: list[Round], witnesses: list[Witness]) -> Leader[None]:
-        """A group that looks slow gets a second, longer chance, with only its like beside it."""
+        """Run some rounds.
+
+        A group that looks slow gets a second, longer chance, with only other such groups beside it.
+        """
         new = [[g for g in one if any(g not in self._seen[w] for w in witnesses)] for one in step]
         for one in new:
             yield from self._round(one, witnesses, _FIRST_REPEATS)
@@ -101,8 +105,10 @@ class Isolation:
                 break
 
     def _widest_first(self, witnesses: Iterable[Witness]) -> list[Witness]:
-        """The slow ones. Only the first is reported: a call that shows a slow host on just some of
-        its pairs would blame one of its ranks.
+        """Return the slow calls, with the one that is slow on most groups first.
+
+        Only the first is reported. A call that shows a slow host on just some of its pairs would
+        blame one of its ranks.
         """
         return sorted((w for w in witnesses if w.is_slow), key=lambda w: -len(self._bad(w)))
 
@@ -132,6 +138,7 @@ class Isolation:
                     seen[group] = seen.get(group, 0) + sum(len(r.wrong_calls) for r in own)
 
     def _bad(self, witness: Witness) -> list[Members]:
+        """Return the groups on which a call was wrong, or slow."""
         seen = self._seen[witness]
         if not witness.is_slow:
             return [group for group, wrong_calls in seen.items() if wrong_calls]
@@ -154,7 +161,10 @@ class Isolation:
         return [g for g in seen if g in clear or (len(g) == 2 and seen[g] > max(near, limits[g]))]
 
     def _kind(self, group: Members) -> tuple[int, bool]:
-        """The halves of an odd group differ by a rank or two, and still count as alike."""
+        """Return what makes groups comparable: their rough size, and whether they span hosts.
+
+        The halves of an odd group differ by a rank or two, and still count as alike.
+        """
         return min(3, len(group)), len({self._host[rank] for rank in group}) > 1
 
     def _evidence(self, witness: Witness) -> str:
@@ -171,7 +181,10 @@ class Isolation:
 
 
 def _is_unclear(where: Where, sides: list[list[int]]) -> bool:
-    """A sound rank between two bad ones has only bad pairs too."""
+    """Return whether the ranks must also run alone.
+
+    A sound rank between two bad ones has only bad pairs too.
+    """
     return where in (Where.EVERYWHERE, Where.GROUPS) or (where is Where.RANK and len(sides[0]) > 1)
 
 

@@ -15,22 +15,22 @@ class Series(NamedTuple):
 
     cell: Cell
     part: int
-    """Elements in each rank's part."""
+    """The length of each rank's part."""
     repeats: int
 
 
 class Reading(NamedTuple):
-    """One rank's, of one series."""
+    """What one rank measured in one series."""
 
     calls: int
     wrong_calls: list[int]
-    """Their numbers, since ranks may see different ones go wrong."""
+    """The numbers of the wrong calls, since ranks may see different ones go wrong."""
     wrong_values: int
     median: float
     best: float
-    """Both in seconds, of the call alone."""
+    """The median and the best are in seconds, and of the call alone."""
     elapsed: float
-    """Of the whole series, with filling and checking."""
+    """The seconds of the whole series, with filling and checking."""
     example: str = ""
     refused: str = ""
 
@@ -39,7 +39,7 @@ Order = Mapping[Members, list[Series]]
 """Disjoint groups, which run at the same time. The empty tuple is the job's default group."""
 
 Readings = Mapping[int, list[Reading]]
-"""By rank, one for each series of its group."""
+"""Each rank's readings, one for each series of its group."""
 
 Leader = Generator[Order, Readings, T]
 

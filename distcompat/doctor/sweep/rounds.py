@@ -10,7 +10,7 @@ Round = list[Members]
 
 
 def rings(nodes: Sequence[Sequence[int]]) -> list[Round]:
-    """Up to six rounds of pairs, in which every rank meets two others, and other hosts too."""
+    """Return up to six rounds of pairs, in which every rank meets two others, and other hosts."""
     by_host = [rank for node in nodes for rank in node]
     across = [rank for tier in itertools.zip_longest(*nodes) for rank in tier if rank is not None]
     seen: set[Members] = set()
@@ -26,7 +26,7 @@ def rings(nodes: Sequence[Sequence[int]]) -> list[Round]:
 
 
 def halves(members: Members) -> list[Round]:
-    """Three rounds of half-sized groups, of which one holds any two of the members."""
+    """Return three rounds of half-sized groups, of which one holds any two of the members."""
     count = min(4, len(members))
     bounds = [len(members) * index // count for index in range(count + 1)]
     quarters = [members[start:end] for start, end in itertools.pairwise(bounds)]

@@ -11,17 +11,20 @@ from distcompat.plan.cells import Cell
 MAX_SIZE = 64 << 20
 REPEATS = 25
 SMALL_PARTS = (1, 7)
-"""In elements. The probe tries the same two."""
+"""The two smallest lengths, in elements. The probe tries the same two."""
 
 _BYTES_ON_A_CPU = 32 << 20
-"""For each call and size, by default: 25 repeats of 64 MiB would take a CPU over a minute."""
+"""The bytes that each call moves at each size by default, since a CPU is slow at large ones."""
 
 Step = dict[Cell, int]
 """One size: the elements in a part, for each call."""
 
 
 def steps(max_size: int, ranks: int, cells: Iterable[Cell] = CELLS) -> list[Step]:
-    """One element, seven, then each power of two. Every other one is made odd, as it has a tail."""
+    """Return the sizes: one element, seven, and then the powers of two.
+
+    Every other one is made odd, so that the backend must handle a tail.
+    """
     powers = [1 << n for n in (6, 8, *range(10, max_size.bit_length())) if 1 << n < max_size]
     targets = [(size, size.bit_length() % 2 == 0) for size in powers] + [(max_size, False)]
     found: list[Step] = [{} for _ in range(len(SMALL_PARTS) + len(targets))]
@@ -35,7 +38,10 @@ def steps(max_size: int, ranks: int, cells: Iterable[Cell] = CELLS) -> list[Step
 
 
 def _rounded(part: int, is_odd: bool) -> int:
-    """A power of two over three ranks is odd, and would never take a backend's aligned path."""
+    """Make a length odd, or else aligned.
+
+    A power of two over three ranks is odd, and would never take a backend's aligned path.
+    """
     if is_odd:
         return part | 1
     return part - part % 16 if part > 256 else part
@@ -51,14 +57,14 @@ class Schedule:
     ranks: int
     device: str
     repeats: int | None
-    """None: the default."""
+    """The calls at each size, or None for the default."""
     seconds_left: Callable[[], float]
     keep: Callable[[list[Row]], None]
-    """Is given each size's rows as they come, so that a later hang loses none."""
+    """A function that is given each size's rows as they come, so that a hang loses none."""
     rows: dict[tuple[Cell, int], Row] = field(default_factory=dict)
 
     def lead(self) -> Leader[bool]:
-        """Every size once, and then the repeats, since reach matters more. Whether all fitted."""
+        """Order every size once, and then the repeats. Return whether all fitted in the time."""
         costs: list[float] = []
         for step in self.steps:
             if len(costs) >= len(SMALL_PARTS) and 2 * costs[-1] > self.seconds_left():
@@ -94,7 +100,7 @@ class Schedule:
 
 
 def _fair_share(needs: list[float], seconds: float) -> float:
-    """The most that one size may take, if what the others do not need is shared out."""
+    """Return the most seconds that one size may take, if the others' spare time is shared out."""
     for served, need in enumerate(sorted(needs)):
         if need > seconds / (len(needs) - served):
             return seconds / (len(needs) - served)
@@ -103,7 +109,10 @@ def _fair_share(needs: list[float], seconds: float) -> float:
 
 
 def row_of(cell: Cell, part: int, by_rank: Mapping[int, Reading], before: Row | None = None) -> Row:
-    """``before``: the row of the first call, whose time counts only if there is no other."""
+    """Join the ranks' readings of one call into a row.
+
+    ``before`` is the row of the first call, whose time counts only if there is no other.
+    """
     readings, ranks = by_rank.values(), len(by_rank)
     size = bytes_of(cell, part, ranks)
     before = before or Row(cell.collective, cell.op, str(cell.dtype), size, 0, 0)

@@ -24,21 +24,21 @@ CELLS = tuple(
     for dtype in ("float32", "bfloat16")
     for op in ops
 )
-"""What is swept."""
+"""The calls that the sweep makes."""
 
 
 def parts_in(collective: Collective, ranks: int) -> int:
-    """In the call's largest tensor."""
+    """Return how many ranks' parts the call's largest tensor holds."""
     return ranks if collective in _WITH_PARTS else 1
 
 
 def bytes_of(cell: Cell, part: int, ranks: int) -> int:
-    """Of the call's largest tensor, if each part has ``part`` elements."""
+    """Return the size of the call's largest tensor, if each part has ``part`` elements."""
     return part * parts_in(cell.collective, ranks) * DTYPES[str(cell.dtype)].size
 
 
 def bus_bandwidth(collective: Collective, size: int, ranks: int, seconds: float) -> float:
-    """In GB/s, as nccl-tests defines it: what each link must carry, whatever the ranks' number."""
+    """Return what each link must carry, in GB/s, as nccl-tests defines it."""
     share = 1.0 if collective is Collective.BROADCAST else (ranks - 1) / ranks
     return size * share * (2 if collective is Collective.ALL_REDUCE else 1) / seconds / 1e9
 
@@ -59,13 +59,13 @@ class Row:
     op: Op | None
     dtype: str
     bytes: Positive
-    """Of the call's largest tensor."""
+    """The size of the call's largest tensor."""
     calls: Count
-    """Those that came back. 0 if all were refused."""
+    """The calls that came back, which is 0 if all were refused."""
     wrong_calls: Count
-    """Those with a wrong value on any rank."""
+    """The calls with a wrong value on any rank."""
     wrong_values: Count = 0
-    """Over all calls and ranks."""
+    """The wrong values of all calls and ranks."""
     time_us: Measure | None = None
     """Each rank's median, averaged over the ranks."""
     best_us: Measure | None = None
@@ -96,7 +96,7 @@ class Sweep:
 
 
 def by_cell(rows: Iterable[Row]) -> dict[Cell, list[Row]]:
-    """Each from the smallest size to the largest."""
+    """Return each call's rows, from the smallest size to the largest."""
     series: dict[Cell, list[Row]] = {cell: [] for cell in CELLS}
     for row in sorted(rows, key=lambda row: row.bytes):
         series[row.cell].append(row)
@@ -104,13 +104,16 @@ def by_cell(rows: Iterable[Row]) -> dict[Cell, list[Row]]:
 
 
 def wrong_span(series: list[Row]) -> list[Row]:
-    """From the first wrong size to the last."""
+    """Return the rows from the first wrong size to the last."""
     wrong = [index for index, row in enumerate(series) if row.wrong_calls]
     return series[wrong[0] : wrong[-1] + 1] if wrong else []
 
 
 def calls_to_see_again(series: list[Row]) -> int:
-    """At the first wrong size. A dozen hits are expected, so that a right result means a cure."""
+    """Return how many calls should show a fault a dozen times.
+
+    If all of those are right, the fault has been cured.
+    """
     span = wrong_span(series)
     return min(600, 12 * sum(row.calls for row in span) // sum(row.wrong_calls for row in span))
 
@@ -136,7 +139,7 @@ class Place:
     """What the isolation found for one call."""
 
     is_slow: bool
-    """Otherwise it is wrong."""
+    """Whether the call is slow. Otherwise it is wrong."""
     call: str
     where: Where
     sides: list[list[int]]

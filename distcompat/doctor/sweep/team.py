@@ -24,7 +24,10 @@ _BY_ORDER = 37
 
 @dataclass
 class Team:
-    """The job's ranks. They agree through the store if there is one, not the backend under test."""
+    """The job's ranks, which carry out rank 0's orders together.
+
+    They agree through the store if there is one, and not through the backend under test.
+    """
 
     rank: int
     size: int
@@ -32,14 +35,17 @@ class Team:
     consensus: Consensus
     timeout: float
     tell: Callable[[str], None]
-    """Is told what this rank is about to do."""
+    """A function that is told what this rank is about to do."""
     has_store: bool = True
 
     def agree(self, message: Any, decide: Decide) -> Any:
         return self.consensus.agree(message, decide, self.timeout)
 
     def follow(self, leader: Leader[T]) -> T | None:
-        """Only rank 0 runs its ``leader``, and gets its result."""
+        """Carry out the orders of rank 0's ``leader``.
+
+        Return its result there, and None elsewhere.
+        """
         results: list[T] = []
 
         def decide(messages: dict[int, Any]) -> Any:
@@ -70,7 +76,10 @@ class Team:
 
     @contextlib.contextmanager
     def groups(self, partition: Sequence[Sequence[int]]) -> Iterator[tuple[int | None, Any]]:
-        """Which one this rank is in, and its group. No members stands for the default group."""
+        """Make a group of each part, and give the index and the group of this rank's part.
+
+        A part with no members stands for the default group.
+        """
         if not all(partition):
             yield 0, None
             return

@@ -39,7 +39,8 @@ class Values:
         self._op, self._rank, self._size = op, rank, size
         is_float = dtype.is_floating_point or dtype.is_complex
         # In a large group, only this many ranks hold a value at each position.
-        terms = min(size, 6 if op == "PRODUCT" else 16) if op else 1
+        most = 6 if op == "PRODUCT" else 16
+        terms = min(size, most) if op else 1
         if is_float:
             terms = min(terms, int(1 / torch.finfo(dtype).eps))
         noise = _noise(dtype, op, terms)

@@ -1,4 +1,4 @@
-"""Which of the sweep's calls are run again, on pairs or through distcompat. Pure."""
+"""Choosing which of the sweep's calls to run again, on pairs or through distcompat. Pure."""
 
 import itertools
 from collections.abc import Iterable
@@ -23,16 +23,19 @@ class Witness(NamedTuple):
     ranks: int
     repeats: int
     seconds: float
-    """For one call."""
+    """The time of one call."""
     is_slow: bool = False
     is_routine: bool = False
-    """Nothing points to a fault, but among hosts only the other pairs show what is normal."""
+    """Whether it is run with no sign of a fault, since only other pairs show what is normal."""
 
     def __str__(self) -> str:
         return f"{self.cell} at {table.size_text(table.bytes_of(self.cell, self.part, self.ranks))}"
 
     def on(self, ranks: int, repeats: int) -> Series:
-        """For a smaller group: a tensor no smaller, since faults go by size, and odd if it was."""
+        """Return the same call for a group of ``ranks``.
+
+        Its tensor is no smaller, since faults go by size, and its length is odd if it was.
+        """
         part = self.part
         if part > max(SMALL_PARTS):
             whole = part * table.parts_in(self.cell.collective, self.ranks)
@@ -50,7 +53,7 @@ def _seconds(row: Row) -> float:
 
 
 def wrong(rows: Iterable[Row], ranks: int) -> list[Witness]:
-    """For each call, its first wrong size and its last."""
+    """Return each wrong call, at its first wrong size and at its last."""
     found = []
     for series in table.by_cell(rows).values():
         if span := table.wrong_span(series):
@@ -60,7 +63,7 @@ def wrong(rows: Iterable[Row], ranks: int) -> list[Witness]:
 
 
 def for_pairs(rows: Iterable[Row], ranks: int, hosts: int) -> list[Witness]:
-    """The surest wrong call of each collective, and the slowest calls."""
+    """Return the surest wrong call of each collective, and the slowest calls."""
     series = table.by_cell(rows).values()
     surest: dict[Collective, Witness] = {}
     for one in series:
@@ -91,6 +94,6 @@ def _lag(row: Row) -> float:
 
 
 def seconds_a_call(rows: Iterable[Row]) -> float:
-    """What a small call cannot go below, on average."""
+    """Return the least time of a small call, averaged over the kinds of call."""
     series = table.by_cell(row for row in rows if row.calls).values()
     return sum(min(map(_seconds, one)) for one in series) / max(1, len(series))
