@@ -1,4 +1,7 @@
-"""The hooks that ``install()`` sets. What they call is loaded when the first one fires."""
+"""The hooks that ``install()`` sets on torch.
+
+The code that they call is imported only when the first one fires, which keeps start-up light.
+"""
 
 import contextlib
 import functools
@@ -39,14 +42,15 @@ _NN_FUNCTIONAL = "torch.distributed.nn.functional"
 
 
 class Installation:
-    """Everything between one ``install()`` and its ``uninstall()``."""
+    """All of distcompat's state between one ``install()`` and its ``uninstall()``."""
 
     def __init__(self, thorough: bool, report: Callable[[], dict[str, Any]]) -> None:
         self._report = report
         self.verify: int | None = None
-        """What ``install`` was given, which overrides the variable."""
+        """The ``verify`` that ``install`` was given, which overrides ``DISTCOMPAT_VERIFY``."""
         self.settings = Settings()
-        with contextlib.suppress(SettingsError):  # Each new group reads them again, and raises.
+        # Each new group reads the settings again, and raises the error then.
+        with contextlib.suppress(SettingsError):
             self.settings = read_settings()
         self.ledger = Ledger()
         self.registry = Registry(self._adopt)
@@ -54,7 +58,7 @@ class Installation:
         self.watched = Results()
         self._thorough = thorough
         self.has_hooks = False
-        """False while only ``attach`` has been called."""
+        """Whether `set_hooks` has run. This is False while only ``attach`` has been called."""
         self._sees_creation = False
         self._worlds: weakref.WeakSet[Group] = weakref.WeakSet()
         """The default groups that have been set up."""
@@ -70,14 +74,15 @@ class Installation:
 
     @functools.cached_property
     def groups(self) -> "GroupSetup | None":
+        """The `GroupSetup`, imported on first use. None if that fails on this torch release."""
         try:
             from distcompat.groups import watching  # noqa: F401
             from distcompat.groups.services import Services
             from distcompat.groups.setup import GroupSetup
         except Exception as error:
             if _is_a_missing_file(error):
-                raise  # Perhaps on this rank alone, and the others would wait for it.
-            # A torch whose internals have moved must still init.
+                raise  # This may be so on this rank alone, and the others would then wait for it.
+            # If torch's internals have moved, the job must still be able to init.
             message = f"Nothing is repaired on torch {torch.__version__} ({summarize(error)})."
             self.warn(message, logs=True)
             return None
@@ -122,6 +127,7 @@ class Installation:
         return self.xla.state() if "xla" in vars(self) else None
 
     def set_hooks(self) -> None:
+        """Hook the creation of groups, and patch FSDP2, XLA and others as they are imported."""
         self.has_hooks = True
         imports.when_imported(self.ledger, _FSDP2, self._patch_fsdp2)
         imports.when_imported(self.ledger, _NN_FUNCTIONAL, self._patch_nn_functional)
@@ -140,7 +146,10 @@ class Installation:
             self.groups.expect_any()
 
     def set_up_existing_groups(self) -> None:
-        """Once for each world. Where ranks are threads, each has a world of its own."""
+        """Set up the groups that were created before ``install()``, once for each default group.
+
+        Where the ranks are threads, each has a default group of its own.
+        """
         world = process_groups.default_group()
         if self._sees_creation and world is not None and world not in self._worlds:
             for group in process_groups.live_groups():
@@ -153,17 +162,21 @@ class Installation:
             self.groups.attach(group)
 
     def check(self, group: Group | None) -> None:
+        """Do the work of ``distcompat.check()``: compare the ranks, then settle verified calls."""
         if limits := self.unavailable():
             self.warn(f"distcompat.check() cannot check everything here. {' '.join(limits)}")
         if "groups" in vars(self) and self.groups:
-            if self._watching:  # First, since calls that differ could hang the verifiers.
+            if self._watching:  # Compare first, since calls that differ could hang the verifiers.
                 self._watching.check(group, self.uses_xla)
             self.groups.check(group)
 
     def warn(
         self, message: str, logs: bool | None = None, kind: NoticeKind = NoticeKind.OTHER
     ) -> None:
-        """Every rank keeps it for its report. One logs it, once: by default, rank 0 of the job."""
+        """Keep a warning for this rank's report, and log it once if ``logs`` is true.
+
+        By default only rank 0 of the job logs it.
+        """
         if (notice := Notice(message, kind)) not in self.notices:
             self.notices.append(notice)
             if process_groups.is_first_rank() if logs is None else logs:
@@ -185,6 +198,7 @@ class Installation:
 
     @contextlib.contextmanager
     def _creating(self, request: Request, name: str) -> Iterator[None]:
+        """Surround torch's creation of a group with the watch, and a check for duplicate ranks."""
         with contextlib.suppress(SettingsError):  # The group's set-up raises it.
             self.read_settings()
         with contextlib.ExitStack() as stack:
@@ -197,6 +211,7 @@ class Installation:
             yield
 
     def _created(self, group: Group, timeout: timedelta | None, is_in_use: bool = False) -> None:
+        """Set up a group that torch has just created, unless that is done, and watch it."""
         if group is process_groups.default_group():
             self._worlds.add(group)
         if self.registry.bound(group) is None and self.groups:
@@ -223,12 +238,14 @@ class Installation:
             changes.end(self.groups, group, change)
 
     def _adopt(self, group: Group) -> GroupState | None:
+        """Return the state for a group whose creation was not seen, or None to leave it alone."""
         if self._sees_creation and process_groups.default_group() not in self._worlds:
             return None  # This thread is a rank that has yet to call install().
         return self.groups.adopt(group) if self.has_hooks and self.groups else None
 
 
 def _is_a_missing_file(error: Exception) -> bool:
+    """Return whether an import failed for want of a file, and not because torch has changed."""
     if isinstance(error, ModuleNotFoundError):
         return str(error.name).partition(".")[0] != "torch"
     return isinstance(error, OSError)

@@ -1,4 +1,4 @@
-"""The set-up of each new group: check in, probe gloo, plan, patch, and see to the other probes."""
+"""Sets up each new group: checks in, probes gloo, plans, patches, and schedules other probes."""
 
 import functools
 import logging
@@ -48,6 +48,8 @@ _LAZY_TIMEOUT = 1800.0
 
 
 class GroupSetup:
+    """Takes each group from its creation to a `GroupState` in the registry."""
+
     def __init__(self, services: Services, xla: Callable[[], "XlaSetup"]) -> None:
         self.services = services
         self.claims = RankClaims(lambda message: services.warn(message, True))
@@ -56,17 +58,25 @@ class GroupSetup:
         self._agreed = weakref.WeakKeyDictionary()
 
     def expect_any(self) -> None:
-        """Where creation cannot be seen: each group is adopted at its first call."""
+        """Wrap every collective, so that each group is adopted at its first call.
+
+        This is for a torch release on which we cannot see a group being created.
+        """
         reason = "the catalogue may have a fault"
         self.services.methods.wrap(dist.ProcessGroup, spelling.METHODS, reason)
 
     def choose(self, request: Request) -> Request:
+        """Return the request that torch should create a group from, perhaps for another backend."""
         if any(traits_of(name).is_traced for name in backend_string.names(request.backend)):
             self._xla().meshes.record(request.ranks)
         return backend_choice.choose(self.services, request)
 
     def created(self, group: Group, timeout: timedelta | None, is_in_use: bool) -> None:
-        """If torch has made it, every member is here, and none has gone on to use it."""
+        """Set up a group that has just been created, or that existed before ``install()``.
+
+        If torch created the group, all its ranks are making this call, so they can agree on a plan.
+        Any other group gets only the repairs that need no agreement.
+        """
         registry = self.services.registry
         registry.bind(group, GroupState({}))
         if not process_groups.is_made_by_torch(group):
@@ -77,7 +87,7 @@ class GroupSetup:
             self.services.job.world = agreement
 
     def attach(self, group: Group) -> None:
-        """Every member is here, by the user's word."""
+        """Probe and patch ``group``. Every rank in it must call this."""
         if process_groups.is_made_by_torch(group):
             info = process_groups.read_info(group)
         else:
@@ -91,6 +101,11 @@ class GroupSetup:
     def set_up(
         self, group: Group, info: GroupInfo, is_in_use: bool, is_attached: bool = False
     ) -> Agreement:
+        """Agree on a group's plans or inherit them, patch torch, and run the probes that are due.
+
+        A `DistCompatError` is passed on. After any other error in agreeing or patching, the group
+        gets a plan from the catalogue alone, with a warning.
+        """
         inherited = None
         try:
             if process_groups.is_made_by_torch(group):
@@ -122,7 +137,7 @@ class GroupSetup:
         return agreement
 
     def adopt(self, group: Group) -> GroupState:
-        """For a group whose creation was not seen, at its first call."""
+        """Return the state for a group whose creation was not seen, without communicating."""
         if not process_groups.is_made_by_torch(group):
             return unagreed.state_for(self.services, group)
         info = process_groups.read_info(group)
@@ -130,19 +145,23 @@ class GroupSetup:
         return self._state(group, info, agreement, is_in_use=False)
 
     def inherit(self, group: Group, info: GroupInfo, parents: Agreement) -> Agreement:
-        """Give a group what its parent's members, among them all its own, have agreed on."""
+        """Give a group the agreement of its parent, whose ranks include all of its own."""
         agreement = _narrowed(parents, info)
         self.services.registry.bind(group, self._state(group, info, agreement, is_in_use=False))
         return agreement
 
     def agreed(self, group: Group) -> tuple[GroupInfo, Agreement] | None:
-        """Return what a group's members agreed on as it was set up, if that still holds."""
+        """Return what a group's ranks agreed on at its set-up, or None if that no longer holds."""
         state = self.services.registry.state_of(group)
         found = self._agreed.get(group)
         return found[1:] if found and found[0] is state and found[0].plans else None
 
     def _inherited(self, info: GroupInfo) -> Agreement | None:
-        """What the default group had agreed about this one's backends. Every rank has the same."""
+        """Return the default group's agreement, narrowed to this group, or None if it cannot serve.
+
+        It serves if the default group has all of this group's backends. Every rank gets the same
+        answer, so nothing is sent.
+        """
         job = self.services.job
         world = job.world
         if world is None or not info.backends.items() <= world.backends.items():
@@ -153,6 +172,7 @@ class GroupSetup:
         return job.subgroups[kind]
 
     def _agree(self, group: Group, info: GroupInfo, is_attached: bool) -> Agreement:
+        """Check in with the other ranks, probe gloo, patch torch, and return the agreement."""
         services = self.services
         if process_groups.moves_no_data(group):
             return Agreement(info.backends, notes=("Left alone: a fake backend moves no data.",))
@@ -161,7 +181,8 @@ class GroupSetup:
             state = self._xla().set_up(group, timeout)
             token = self._xla().token_of(group)
             return Agreement(info.backends, plans=state.plans, notes=state.notes, token=token)
-        # Ranks that share a HashStore are threads, so none lacks the import; or they do not exist.
+        # Ranks that share a HashStore are either threads of this process, and so have distcompat,
+        # or do not exist at all. So wait only briefly, and do not raise if they never arrive.
         in_process = info.has_store and process_groups.is_in_process(services.job.store_for(group))
         consensus = services.consensus(group, info, self._advice(is_attached))
         with abandoning(consensus, timeout):
@@ -209,14 +230,18 @@ class GroupSetup:
         return private
 
     def _advice(self, is_attached: bool) -> str:
-        """Return what to say of a member that does not check in."""
+        """Return what to tell the user if a rank does not check in."""
         if is_attached:
             return AT_ATTACH
         world = self.services.job.world
         return AFTER_CHECK_IN if world and world.results else AT_CHECK_IN
 
     def _lateness(self, info: GroupInfo) -> float:
-        """How late a member may be. Under lazy init, the group's timeout does not bound that."""
+        """Return how many seconds to wait for a rank to check in.
+
+        Under lazy init, stock torch lets a rank arrive later than the group's timeout, so we do
+        too.
+        """
         if self.services.settings().timeout is None and process_groups.connects_lazily(info):
             return max(info.timeout, _LAZY_TIMEOUT)
         return self.services.timeout(info)
@@ -230,7 +255,11 @@ class GroupSetup:
         consensus: Consensus,
         timeout: float,
     ) -> list[str]:
-        """A rank that has its patches and one that does not would make different calls."""
+        """Patch torch on this rank, and return the errors of all the ranks on which that failed.
+
+        The ranks must share this outcome, since a patched rank and an unpatched one would make
+        different calls.
+        """
         failure = ""
         try:
             self.services.patch(group, plans.values(), _in_place_devices(info, config))
@@ -243,7 +272,7 @@ class GroupSetup:
     def _conclude(
         self, info: GroupInfo, config: ProbeConfig, found: dict[str, tuple[ProbeResult, Plan]]
     ) -> list[str]:
-        """Remember what the private probe has found, and tell the user."""
+        """Remember the private probe's results for later groups, log them, and return the notes."""
         notes, remembered = [], self.services.job.private
         for device, (result, plan) in found.items():
             if device in _in_place_devices(info, config):
@@ -261,6 +290,7 @@ class GroupSetup:
         is_in_use: bool,
         has_checked_in: bool = False,
     ) -> GroupState:
+        """Build a group's state from an agreement, and install the patches that it needs."""
         config, plans = agreement.config, dict(agreement.plans)
         state = GroupState(info.backends, plans, agreement.notes)
         if config is None:
@@ -290,7 +320,7 @@ class GroupSetup:
         return state
 
     def _from_catalogue(self, info: GroupInfo) -> Agreement:
-        """It needs no word with the other ranks."""
+        """Build plans from the catalogue alone, without communicating."""
         config = assumed_config(info, self.services.settings())
         self.services.warn_of_faults(info, config)
         plans = {
@@ -302,6 +332,7 @@ class GroupSetup:
 
 
 def _narrowed(parents: Agreement, info: GroupInfo) -> Agreement:
+    """Return a parent's agreement, limited to a group's backends and adjusted to its size."""
     plans = {device: plan for device, plan in parents.plans.items() if device in info.backends}
     config = parents.config
     if config is not None:
@@ -312,12 +343,14 @@ def _narrowed(parents: Agreement, info: GroupInfo) -> Agreement:
 
 
 def _in_place_devices(info: GroupInfo, config: ProbeConfig) -> list[str]:
+    """Return the device types that are probed on the group itself, and not on a private one."""
     if not config.probe:
         return []
     return [device for device in info.backends if device not in info.private_devices]
 
 
 def _before_a_probe(config: ProbeConfig, backend: str, device: str) -> tuple[ProbeResult, Plan]:
+    """Return the result and plan that apply until a probe has run, or if the probe is off."""
     result = ProbeResult({}, skipped=TURNED_OFF)
     plan = result.plan(config, backend, device)
     if config.probe:
@@ -332,9 +365,11 @@ def _before_a_probe(config: ProbeConfig, backend: str, device: str) -> tuple[Pro
 def _connected_devices(
     info: GroupInfo, prober: GroupProber, is_inherited: bool
 ) -> list[torch.device]:
-    """Those to probe now. The others wait for the first collective, where a lazy backend connects.
+    """Return the devices on which the backend is connected, and so can be probed now.
 
-    A subgroup's accelerator always waits: a mesh has many, and an unused one costs no memory.
+    The others wait for the group's first collective, which is when a lazy backend connects. An
+    accelerator always waits in a group that inherits its agreement: a mesh has many such subgroups,
+    and an unused one must cost no device memory.
     """
     found = []
     for kind in prober.results:
