@@ -50,11 +50,12 @@ def losses_in(output):
 
 
 def show_failure(output):
-    errors = re.findall(r"\w*Error: .*", output)
-    if losses_in(output):
+    if refusal := re.search(r"\w*Error: .*PREMUL_SUM.*", output):
+        print(f"   {refusal[0]}")
+    elif losses_in(output):
         print("   It trains: this torch ignores PREMUL_SUM, which a factor of 1 happens to hide.")
     else:
-        print(f"   {errors[-1] if errors else output}")
+        sys.exit(f"It failed for another reason than PREMUL_SUM:\n{output}")
 
 
 def show_repair(output, single_output):

@@ -15,6 +15,7 @@ import shutil
 import socket
 import sys
 import textwrap
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -30,8 +31,11 @@ CANNOT_RUN = {
 }
 MEANT_TO_FAIL = ("examples/hang.py", "examples/drift.py", "examples/verify.py")
 
-pytestmark = pytest.mark.stack_independent
-as_on_the_pages = pytest.mark.skipif(TORCH != (2, 13), reason="the manual shows torch 2.13")
+one_stack = pytest.mark.stack_independent
+default_torch = pytest.mark.skipif(TORCH != (2, 13), reason="the manual shows torch 2.13")
+torch_xla = pytest.mark.skipif(
+    TORCH != (2, 9) or not find_spec("torch_xla"), reason="the manual shows torch_xla 2.9"
+)
 
 
 def blocks(page, language):
@@ -75,15 +79,21 @@ def printed_by(command, folder):
         "PET_MASTER_PORT": port,
     }
     if command == "distcompat doctor":
-        command += " --timeout 110"  # On a busy machine, its default would shorten the sweep.
+        # No page shows the sweep's table, so it may be small. A busy machine needs the time.
+        command += " --max-size 64KiB --timeout 110"
     done = call("bash", "-c", command, cwd=folder, env=env)
     output = f"{done.output}\n{done.errors}".replace(f"{folder}/", "")
     return done.code, re.sub(rf"\b{re.escape(socket.gethostname())}(?=[),])", "node1", output)
 
 
-@as_on_the_pages
+def on_its_stack(command):
+    """XLA's commands compile for a long time, so only the whole of ``make stack-2.9`` runs them."""
+    is_for_xla = "xla" in command or any(page == "docs/xla.md" for page, _ in SHOWN[command])
+    return pytest.param(command, marks=[torch_xla] if is_for_xla else [one_stack, default_torch])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("command", [command for command in SHOWN if command not in CANNOT_RUN])
+@pytest.mark.parametrize("command", [on_its_stack(one) for one in SHOWN if one not in CANNOT_RUN])
 def test_a_command_prints_what_the_pages_show(command, tmp_path):
     code, output = printed_by(command, tmp_path)
     missing = [
@@ -103,13 +113,15 @@ def failures_of_doctest(rank, page):
     return "".join(failures)
 
 
-@as_on_the_pages
+@one_stack
+@default_torch
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "pycon")])
 def test_a_python_session_prints_what_its_page_shows(page):
     for failures in run(failures_of_doctest, 2, page):
         assert not failures, failures
 
 
+@one_stack
 def test_the_comparison_can_fail():
     output = steady("rank 0 (node1):   [[2, 10],\n [4, 20]] in   0.25   ms")
     assert is_printed("  rank 0 ... [4, 20]] in  1.50  ms", output)
@@ -117,10 +129,12 @@ def test_the_comparison_can_fail():
     assert not is_printed("[4, 20]] ... rank 0", output)
 
 
+@one_stack
 def test_every_command_that_cannot_run_is_still_on_a_page():
     assert CANNOT_RUN.keys() <= SHOWN.keys()
 
 
+@one_stack
 def test_every_python_fragment_compiles():
     for page in PAGES:
         for block in blocks(page, "python"):
@@ -133,6 +147,7 @@ def anchors(path):
     return [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
+@one_stack
 def test_every_link_leads_somewhere():
     broken = []
     for page, text in PAGES.items():
@@ -143,6 +158,7 @@ def test_every_link_leads_somewhere():
     assert broken == []
 
 
+@one_stack
 def test_every_file_of_the_project_that_a_page_names_exists():
     folders = [ROOT, ROOT / "distcompat"]
     tops = "|".join(path.name for folder in folders for path in folder.glob("[a-z]*/"))

@@ -1,4 +1,4 @@
-"""The package as a user gets it: built, installed elsewhere, and its demo."""
+"""The package as a user gets it: built, installed elsewhere, and layered."""
 
 import ast
 import graphlib
@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from ranks import ROOT, needs_torch, run_script
+from ranks import ROOT, run_script
 
 pytestmark = pytest.mark.stack_independent
 
@@ -56,14 +56,6 @@ def test_installed_outside_the_checkout(tmp_path, source):
     for code, output in run_script(["-S", "-c", JOB], 2, env=env, cwd=tmp_path):
         assert code == 0, output
         assert f"2 {target}" in output
-
-
-@needs_torch(2, 9)
-@pytest.mark.slow
-def test_the_demo_shows_the_failure_and_then_matching_losses():
-    output = call(sys.executable, ROOT / "examples" / "demo.py", capture_output=True).stdout
-    assert "Cannot use ReduceOp.PREMUL_SUM with Gloo" in output
-    assert "The losses match" in output
 
 
 BASE = {"errors", "plan", "environment", "faults"}

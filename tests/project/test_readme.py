@@ -48,7 +48,8 @@ def shell(command, programs=None, **env):
 @one_stack
 def test_no_example_escapes_these_tests_and_ci():
     assert set(commands_in(README)) <= set(starting("make", "pip"))
-    assert set(starting("make")) <= set((ROOT / ".ci" / "run").read_text().splitlines())
+    in_ci = re.findall(r"^\S* ?make (.*)", (ROOT / ".ci" / "run").read_text(), re.MULTILINE)
+    assert {command.split()[1] for command in starting("make")} <= set(" ".join(in_ci).split())
     assert all(flag in LAUNCHING for flag in FLAGS.values())
 
 

@@ -261,17 +261,6 @@ def test_a_bad_setting_is_refused(setting):
         read_settings({name: value})
 
 
-@slow
-@pytest.mark.stack_independent
-def test_the_example_names_the_rank_and_the_line():
-    example = ranks.ROOT / "examples" / "hang.py"
-    done = subprocess.run([sys.executable, example], capture_output=True, text=True, timeout=120)
-    assert done.returncode == 1 and "distcompat: calls-differ" in done.stderr
-    readme = (ranks.ROOT / "README.md").read_text()
-    for who in ("rank 0", "ranks 1, 2"):
-        assert watched.side(done.stderr, who) in readme
-
-
 LOOKING_ALL_THE_TIME = """
 import gc, sys, threading, time
 from distcompat.watch import stacks
