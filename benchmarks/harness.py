@@ -8,13 +8,17 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.optim import optimizer as optimizers
 
 import distcompat
+from distcompat.intercept import functional
+from distcompat.intercept.ledger import ABSENT, Ledger, Patch
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -24,9 +28,10 @@ sys.path += [str(_TESTS / folder) for folder in ("", "support", "watch")]
 
 _MARK = "answer: "
 _LEAST_PAIRS = 12
+_REPLACE = Ledger.replace
 
 
-def launch(script, ranks, *arguments, env=None, cwd=None):
+def launch(script, ranks, *arguments, env=None, cwd=None, on_the_mock=False):
     """Run ``script --rank`` on new interpreters. Each gives one `answer`, and they are returned.
 
     The launcher hosts the store, as torchrun does, so no rank waits for another to start one.
@@ -47,10 +52,11 @@ def launch(script, ranks, *arguments, env=None, cwd=None):
         "LAUNCHED_AT": repr(time.time()),
         **(env or {}),
     }
+    python = [sys.executable, _TESTS / "fakecuda"] if on_the_mock else [sys.executable]
     logs = [tempfile.TemporaryFile("w+") for _ in range(ranks)]  # noqa: SIM115
     processes = [
         subprocess.Popen(
-            [sys.executable, script, "--rank", *map(str, arguments)],
+            [*python, script, "--rank", *map(str, arguments)],
             env={**variables, "RANK": str(rank), "LOCAL_RANK": str(rank)},
             cwd=cwd,
             stdout=subprocess.PIPE,
@@ -89,25 +95,56 @@ def answer(value):
 
 
 class Switch:
-    """Installs distcompat, then swaps its methods and torch's own without a new probe each time."""
+    """Installs distcompat, and then takes its patches out and puts them back with no new probe.
 
-    def __init__(self, force="", modules=()):
+    Make it before ``init_process_group`` to have the watch on, whose threads then run throughout.
+    """
+
+    def __init__(self, force=""):
         distcompat.uninstall()
-        stock = {owner: dict(vars(owner)) for owner in (dist.ProcessGroup, *modules)}
+        self._is_on, self._set_aside, self._kernels, self._libraries = True, {}, [], []
+        self._hooks = {}
+
+        def replace(ledger, owner, name, *rest):
+            if (owner, name) not in ledger:
+                self._set_aside[owner, name] = vars(owner).get(name, ABSENT)
+            _REPLACE(ledger, owner, name, *rest)
+
+        def add_kernel(ledger, op, device, kernel, reason):
+            ledger.record((op.name(), device), Patch(op.name(), reason, self._drop_kernels))
+            self._kernels.append((op, kernel, torch._C._dispatch_key_for_device(device)))
+            self._register(*self._kernels[-1])
+
+        Ledger.replace, functional.add_kernel = replace, add_kernel
         os.environ["DISTCOMPAT_FORCE"] = force
         distcompat.install()
-        self.methods = {
-            (owner, name): (before[name], ours)
-            for owner, before in stock.items()
-            for name, ours in vars(owner).items()
-            if ours is not before[name]
-        }
 
     def turn(self, on):
-        for (owner, name), both in self.methods.items():
-            setattr(owner, name, both[on])
+        if on == self._is_on:
+            return
+        self._is_on = on
+        for (owner, name), other in self._set_aside.items():
+            self._set_aside[owner, name] = vars(owner).get(name, ABSENT)
+            delattr(owner, name) if other is ABSENT else setattr(owner, name, other)
+        hooks = optimizers._global_optimizer_pre_hooks
+        if on:
+            hooks.update(self._hooks)
+            for kernel in self._kernels:
+                self._register(*kernel)
+        else:
+            self._hooks = dict(hooks)
+            hooks.clear()
+            self._drop_kernels()
 
-    def race(self, ours, theirs, seconds, turn=0.01):
+    def _register(self, op, kernel, key):
+        self._libraries.append(torch.library.Library(op.namespace, "IMPL"))
+        self._libraries[-1].impl(op, kernel, key)
+
+    def _drop_kernels(self):
+        while self._libraries:
+            self._libraries.pop()._destroy()
+
+    def race(self, ours, theirs, seconds, turn=0.01, clock=time.perf_counter):
         """Seconds per call of each, in alternating turns. ``theirs`` runs on stock torch."""
         ours()
         each = agreed(min(timed(ours, 1) for _ in range(3)))
@@ -119,7 +156,7 @@ class Switch:
                 call = ours if on else theirs
                 if calls > 1:
                     call()  # The swap empties Python's caches of the class.
-                times[on].append(timed(call, calls))
+                times[on].append(timed(call, calls, clock))
         self.turn(True)
         return times[True], times[False]
 
@@ -137,15 +174,23 @@ def alternate(step, set_up, seconds, steps):
     return times[True], times[False]
 
 
-def timed(call, calls):
-    start = time.perf_counter()
+def timed(call, calls, clock=time.perf_counter):
+    start = clock()
     for _ in range(calls):
         call()
-    return (time.perf_counter() - start) / calls
+    return (clock() - start) / calls
+
+
+def thread_seconds():
+    """Return the CPU time of the watch's threads."""
+    threads = [one for one in threading.enumerate() if one.name.startswith("distcompat-")]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(one.ident)) for one in threads)
 
 
 def agreed(seconds):
     """The same number on all ranks, so that they make the same number of calls."""
+    if dist.get_world_size() == 1:
+        return seconds
     longest = torch.tensor([seconds], dtype=torch.float64)
     dist.all_reduce(longest, dist.ReduceOp.MAX)
     return longest.item()

@@ -71,6 +71,9 @@ def connect():
 def simulate(rounds, size):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # A thread that waits for the GIL wakes at this interval. With 2,048 threads and the default,
+    # that alone fills the CPU, which no real rank has to bear.
+    sys.setswitchinterval(10)
     stores = [connect() for _ in range(size)]
 
     def member(rank):

@@ -1,12 +1,11 @@
 """A transformer's step with tensor and sequence parallelism on DTensor, beside stock torch."""
 
-import statistics
 import sys
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from harness import alternate, answer, join, launch, ratio, table
+from harness import Switch, answer, join, launch, table
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
@@ -18,10 +17,9 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 from torch.distributed.tensor.placement_types import Replicate
+from training import HEADER, step_of, time_steps
 
-import distcompat
-
-SECONDS, STEPS, WIDTH, HEAD, LAYERS, TOKENS = 40, 6, 256, 64, 4, 32
+WIDTH, HEAD, LAYERS, TOKENS = 256, 64, 4, 32
 
 
 class Attention(nn.Module):
@@ -63,33 +61,19 @@ def build():
             "down": RowwiseParallel(output_layouts=Shard(1)),
         }
         parallelize_module(block, mesh, plan)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    batch = torch.randn(4, TOKENS // dist.get_world_size(), WIDTH)
-
-    def step():
-        model(batch).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
+    return step_of(model, torch.randn(4, TOKENS // dist.get_world_size(), WIDTH))
 
 
 def rank():
+    switch = Switch()
     join()
-    step = build()
-
-    def set_up(on):
-        distcompat.install() if on else distcompat.uninstall()  # Kernels cannot be swapped.
-        step()
-
-    ours, stock = alternate(step, set_up, SECONDS, STEPS)
-    answer([f"{statistics.median(stock) * 1e3:.0f} ms", ratio(ours, stock, digits=3)])
+    answer(time_steps(build(), switch.turn))
     dist.barrier()
 
 
 def main():
-    row = [f"{LAYERS} transformer layers", *launch(__file__, 2)[0]]
-    table("A tensor-parallel step, 2 ranks", ["Model", "Stock", "With distcompat"], [row])
+    row = ["Tensor and sequence parallelism", *launch(__file__, 2)[0]]
+    table("A tensor-parallel step, 2 ranks", HEADER, [row])
 
 
 if __name__ == "__main__":

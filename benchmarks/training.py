@@ -1,8 +1,10 @@
-"""An FSDP2 step and a torchtitan step, beside stock torch with SUM forced by hand.
+"""A step under DDP, FSDP2 and torchtitan, with all of distcompat's defaults, beside stock torch.
 
-Both sides train the same model in the same processes, a step each in turn.
+Both sides train the same model in the same processes, a step each in turn. Stock FSDP2 has SUM
+forced by hand.
 """
 
+import collections
 import importlib.metadata
 import importlib.util
 import os
@@ -10,37 +12,49 @@ import runpy
 import statistics
 import sys
 import tempfile
+import time
 
 import torch
 import torch.distributed as dist
-from harness import Switch, alternate, answer, join, launch, ratio, table
+from harness import Switch, alternate, answer, join, launch, ratio, table, thread_seconds
 from torch import nn
 
 import distcompat
+from distcompat.watch.board import Board
 
-SECONDS, WIDTH, LAYERS, PEAKS = 45, 256, 4, 15
+SECONDS, WIDTH, LAYERS, PEAKS = 35, 256, 4, 15
+YOUNG = 20
+"""Seconds that are left out at the start, when the watch looks more often."""
+HEADER = ["Model", "Stock", "With distcompat", "The watch's threads", "Store calls a second"]
 
 
-def build():
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
+def transformer():
     torch.manual_seed(0)
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    model = nn.Sequential(
+    return nn.Sequential(
         *(nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0) for _ in range(LAYERS))
     )
-    for module in (*model, model):
-        fully_shard(module, mesh=mesh)
-        module.set_gradient_divide_factor(1.0)
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(32, 4, WIDTH)
+
+
+def step_of(model, batch):
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
     def step():
         model(batch).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    return model, step
+    return step
+
+
+def build():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh, model = init_device_mesh("cpu", (dist.get_world_size(),)), transformer()
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+        module.set_gradient_divide_factor(1.0)
+    return model, step_of(model, torch.randn(32, 4, WIDTH))
 
 
 def peak_bytes(step):
@@ -55,12 +69,29 @@ def peak_bytes(step):
     return peak
 
 
-def compare(model, step):
-    from torch.distributed.fsdp import FSDPModule
-    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
-
-    switch = Switch(modules=[_fsdp_collectives])
+def time_steps(step, set_up):
+    """Return the figures for `HEADER`. The watch's threads also run in stock torch's turns."""
+    made, call = collections.Counter(), Board._call
+    Board._call = lambda *given: made.update([int(time.monotonic())]) or call(*given)
     step()
+    alternate(step, set_up, YOUNG, steps=1)
+    began, before = time.monotonic(), thread_seconds()
+    ours, stock = alternate(step, set_up, SECONDS, steps=1)
+    share = (thread_seconds() - before) / (time.monotonic() - began)
+    set_up(True)
+    assert not distcompat.report().findings
+    milliseconds = f"{statistics.median(stock) * 1e3:.0f} ms"
+    return [milliseconds, ratio(ours, stock, digits=3), f"{share:.2%}", max(made.values())]
+
+
+def ddp(switch):
+    step = step_of(nn.parallel.DistributedDataParallel(transformer()), torch.randn(32, 4, WIDTH))
+    answer([*time_steps(step, switch.turn), "", ""])
+    dist.barrier()
+
+
+def compare(switch, model, step):
+    from torch.distributed.fsdp import FSDPModule
 
     def set_up(on):
         switch.turn(on)
@@ -68,18 +99,17 @@ def compare(model, step):
             if isinstance(module, FSDPModule):
                 module.set_force_sum_reduction_for_comms(not on)
 
-    ours, by_hand = alternate(step, set_up, SECONDS, steps=1)
-    peaks = []
+    figures, peaks = time_steps(step, set_up), []
     for on in (False, True):
         set_up(on)
         # The profiler misses what gloo's threads free, so a step can only read too high.
         peaks.append(f"{min(peak_bytes(step) for _ in range(PEAKS)):,}")
     assert distcompat.report().fallback_counts["fsdp2_force_sum"]
-    answer([f"{statistics.median(by_hand) * 1e3:.0f} ms", ratio(ours, by_hand, digits=3), *peaks])
+    answer([*figures, *peaks])
     dist.barrier()
 
 
-def in_torchtitan():
+def in_torchtitan(switch):
     import titan
     from titan_jobs import ARGUMENTS, VERSION
 
@@ -90,7 +120,7 @@ def in_torchtitan():
     def train(trainer):
         batches = trainer.batch_generator(trainer.dataloader)
         trainer.step = 2  # It logs the first.
-        compare(trainer.model_parts[0], lambda: trainer.train_step(batches))
+        compare(switch, trainer.model_parts[0], lambda: trainer.train_step(batches))
 
     Trainer.train = train
     flags = f"{ARGUMENTS[VERSION]} --training.steps 10000 --metrics.log_freq 10000"
@@ -99,7 +129,7 @@ def in_torchtitan():
 
 
 def main():
-    rows = [["FSDP2, 4 transformer layers", *launch(__file__, 2, "fsdp2")[0]]]
+    rows = [[name, *launch(__file__, 2, name)[0]] for name in ("DDP", "FSDP2")]
     version = importlib.util.find_spec("torchtitan") and importlib.metadata.version("torchtitan")
     if version and version.startswith("0.3"):
         import titan
@@ -110,14 +140,8 @@ def main():
             found = launch(os.path.abspath(__file__), 2, "titan", env=env, cwd=folder)[0]
         rows.append([f"torchtitan {version}, llama3 debug model", *found])
     else:
-        rows.append(["torchtitan", "skipped: it needs 0.3", "", "", ""])
-    header = [
-        "Model",
-        "By hand",
-        "With distcompat",
-        "Peak bytes by hand",
-        "With distcompat",
-    ]
+        rows.append(["torchtitan", "skipped: it needs 0.3", *[""] * 5])
+    header = [*HEADER, "Peak bytes on stock", "With distcompat"]
     table("A training step, 2 ranks", header, rows)
 
 
@@ -125,7 +149,8 @@ if __name__ == "__main__":
     if "--rank" not in sys.argv:
         main()
     elif sys.argv[2] == "titan":
-        in_torchtitan()
+        in_torchtitan(Switch())
     else:
+        switch = Switch()
         join()
-        compare(*build())
+        ddp(switch) if sys.argv[2] == "DDP" else compare(switch, *build())

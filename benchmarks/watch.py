@@ -1,4 +1,4 @@
-"""The watch: what it costs a call, a step and the store, and how soon it names a fault."""
+"""The watch: what it costs a call and the store, and how soon it names a fault."""
 
 import collections
 import os
@@ -10,34 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
-from harness import alternate, answer, join, launch, ratio, table, timed
-from torch.optim import optimizer as optimizers
+from harness import answer, join, launch, table, thread_seconds, timed
 
 import distcompat
 from distcompat.watch.board import Board
-
-SECONDS = 50
-
-
-class Recording:
-    """Takes the recorder's wrappers and the optimizer's hook out, and puts them back."""
-
-    def __init__(self):
-        slots = [one for one in vars(dist.ProcessGroup).values() if hasattr(one, "_entry")]
-        self._entries = {slot: (slot._entry.__wrapped__, slot._entry) for slot in slots}
-        self._hooks = dict(optimizers._global_optimizer_pre_hooks)
-
-    def turn(self, on):
-        for slot, both in self._entries.items():
-            slot._entry = both[on]
-        optimizers._global_optimizer_pre_hooks.clear()
-        optimizers._global_optimizer_pre_hooks.update(self._hooks if on else {})
-
-
-def thread_seconds():
-    """The CPU time of the watch's threads."""
-    threads = [one for one in threading.enumerate() if one.name.startswith("distcompat-")]
-    return sum(time.clock_gettime(time.pthread_getcpuclockid(one.ident)) for one in threads)
 
 
 def resident_bytes():
@@ -66,59 +42,12 @@ def recording_alone(tensor):
 def calls():
     distcompat.install()
     join()
-    recording, a, b, rows = Recording(), torch.ones(8), torch.ones(8), []
-    for name, call in {
-        "all_reduce": lambda: dist.all_reduce(a),
-        "reduce_scatter_single": lambda: dist.reduce_scatter_single(a, b),
-        "all_gather_single": lambda: dist.all_gather_single(a, b),
-        "broadcast": lambda: dist.broadcast(a, 0),
-        "barrier": lambda: dist.barrier(),
-    }.items():
-        times, before = {True: [], False: []}, thread_seconds()
-        for pair in range(300):
-            for on in sorted(times, reverse=pair % 2):
-                recording.turn(on)
-                times[on].append(timed(call, 50))
-        extra = statistics.median(x - y for x, y in zip(times[True], times[False], strict=True))
-        later = (thread_seconds() - before) / (300 * 50)
-        rows.append([f"`{name}`", f"{extra * 1e6:.1f} µs", f"{later * 1e6:.1f} µs"])
-    rows.append(["With no backend", f"{recording_alone(a) * 1e6:.1f} µs", ""])
-    recording.turn(True)
-    timed(lambda: dist.all_reduce(a), 70_000)
-    held = resident_bytes()
-    timed(lambda: dist.all_reduce(a), 200_000)
-    answer([rows, resident_bytes() - held])
-
-
-def ddp_step():
-    layers = [torch.nn.TransformerEncoderLayer(256, 4, 1024, dropout=0) for _ in range(4)]
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(32, 4, 256)
-
-    def step():
-        model(batch).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
-
-
-def steps(kind):
-    import training
-
-    distcompat.install()
-    join()
-    step, recording = ddp_step() if kind == "DDP" else training.build()[1], Recording()
-    made, call = collections.Counter(), Board._call
-    Board._call = lambda *given: made.update([int(time.monotonic())]) or call(*given)
-    alternate(step, recording.turn, 20, steps=1)  # The watch looks more often at a young job.
-    began, before = time.monotonic(), thread_seconds()
-    ours, without = alternate(step, recording.turn, SECONDS, steps=1)
-    share = (thread_seconds() - before) / (time.monotonic() - began)
-    assert not distcompat.report().findings
-    row = [kind, f"{statistics.median(without) * 1e3:.0f} ms", ratio(ours, without, digits=3)]
-    answer([*row, f"{share:.2%}", max(made.values())])
-    dist.barrier()
+    tensor = torch.ones(8)
+    timed(lambda: dist.all_reduce(tensor), 70_000)
+    held, before = resident_bytes(), thread_seconds()
+    timed(lambda: dist.all_reduce(tensor), 200_000)
+    growth, later = resident_bytes() - held, (thread_seconds() - before) / 200_000
+    answer([recording_alone(tensor), later, growth])
 
 
 def at_scale(size):
@@ -247,17 +176,13 @@ def faults():
     ]
 
 
-def main(parts=("calls", "steps", "scale", "hangs", "faults")):
+def main(parts=("calls", "scale", "hangs", "faults")):
     if "calls" in parts:
-        ((rows, growth),) = launch(__file__, 1, "calls")
-        table("Recording a call", ["Call", "On its own thread", "On the watch's"], rows)
-        print(f"\nOver 200,000 more calls, the process grew by {growth / 2**20:.1f} MiB.")
-    if "steps" in parts:
-        header = ["Model", "Step", "With recording", "The threads' CPU", "Store calls a second"]
-        table(
-            "A step, 2 ranks",
-            header,
-            [launch(__file__, 2, "steps", k)[0] for k in ("DDP", "FSDP2")],
+        ((own, later, growth),) = launch(__file__, 1, "calls")
+        print(
+            f"\nRecording a call with no backend takes {own * 1e6:.1f} µs, and {later * 1e6:.1f} "
+            f"µs later on the watch's thread. Over 200,000 calls the process grew by "
+            f"{growth / 2**20:.1f} MiB."
         )
     if "scale" in parts:
         with ThreadPoolExecutor() as pool:
