@@ -25,6 +25,8 @@ class Outline(NamedTuple):
     peer: int | None = None
     """The root or the peer, as a rank of the group."""
     tag: int = 0
+    detail: str = ""
+    """More that all ranks must agree on, such as "along dimension 1"."""
 
 
 DDP_FORWARD = "DDP's forward pass"

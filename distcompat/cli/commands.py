@@ -52,12 +52,18 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
         metavar="MODULE",
         help="import it on every rank, to register a third party's backend",
     )
-    add("--nproc", type=_up_to(_MOST_RANKS), metavar="N", help="local ranks to start (default: 2)")
+    add(
+        "--nproc",
+        type=_up_to(_MOST_RANKS),
+        metavar="N",
+        help="local ranks to start (default: 2, or XLA's own)",
+    )
     add(
         "--max-size",
         type=_size,
         metavar="SIZE",
-        help="the sweep's largest tensor, such as 512KiB or 1GiB (default: 64MiB, at most 16GiB)",
+        help="the sweep's largest tensor, such as 512KiB or 1GiB (default: 64MiB, or 4MiB "
+        "for XLA on a CPU; at most 16GiB)",
     )
     add(
         "--repeats",
@@ -69,7 +75,7 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
         "--timeout",
         type=_above_zero(doctor.LONGEST_TIMEOUT),
         metavar="SECONDS",
-        help=f"for all of it (default: {doctor.TIMEOUT}, and more for a longer sweep)",
+        help=f"for all of it (default: {doctor.TIMEOUT}, and more for a longer sweep or for XLA)",
     )
     add("--no-probe", action="store_true", help="judge versions and variables only")
     add(

@@ -45,6 +45,9 @@ def describe(outline: Outline, members: list[int], frame: Frame | None) -> Call:
         if family not in _OF_ANY_SIZE:  # Moving the same bytes as another dtype is correct.
             reduced = _REAL.get(dtype, dtype) if outline.op is not None else ""
             signature.append(f"{outline.size} {reduced}")
+    if outline.detail:
+        words.append(outline.detail)
+        signature.append(outline.detail)
     if outline.peer is not None:
         is_inward = family in (Collective.REDUCE, Collective.GATHER, Collective.SEND)
         words.append(f"{'to' if is_inward else 'from'} rank {members[outline.peer]}")

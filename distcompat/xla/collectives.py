@@ -10,7 +10,7 @@ from distcompat.fallbacks.layout import cat
 from distcompat.plan.calls import Call
 from distcompat.plan.cells import UNCOALESCED, Collective, Op
 from distcompat.plan.fallback_names import Fallback
-from distcompat.xla import fallbacks, runtime
+from distcompat.xla import aliases, fallbacks, runtime
 from distcompat.xla.replica_groups import ReplicaGroups
 
 XM_OPS = {
@@ -37,7 +37,7 @@ class Collectives:
     op: Op | None = None
     factor: float | Tensor = 1.0
     pins: bool = False
-    """Whether all-reduces have a pinned layout. It must match the call that is being replaced."""
+    """Whether all-reduces and all-gathers have a pinned layout, as in the call being replaced."""
 
     def all_reduce(self, tensors: list[Tensor]) -> list[Tensor]:
         totals = [self._operand(tensor).clone() for tensor in tensors]
@@ -56,9 +56,12 @@ class Collectives:
 
     def all_gather(self, tensors: list[Tensor]) -> list[Tensor]:
         """Gather each tensor into a matrix that has one flat row for each rank."""
-        flat = [tensor.reshape(1, -1) for tensor in tensors]
+        flat = [aliases.viewable(tensor).reshape(1, -1) for tensor in tensors]
         given = flat if len(flat) > 1 else flat[0]
-        gathered = runtime.xm().all_gather(given, 0, self.groups, pin_layout=False)
+        output = None
+        if self.pins:  # Only a functional call pins. Without an output, xm would all-reduce.
+            output = flat[0].new_zeros(len(self.members), flat[0].numel())
+        gathered = runtime.xm().all_gather(given, 0, self.groups, output, self.pins)
         return list(gathered) if len(flat) > 1 else [gathered]
 
     def all_to_all(self, tensor: Tensor) -> Tensor:
@@ -105,12 +108,12 @@ def run(call: Call, using: Collectives) -> None:
     with torch.no_grad():
         values = _values(call, using)
     for output, value in zip(call.outputs, values, strict=False):
-        runtime.overwrite(output, value)
+        aliases.overwrite(output, value)
 
 
 def _values(call: Call, using: Collectives) -> list[Tensor]:
     """Trace the call, and return the values for its outputs."""
-    inputs, root = call.inputs, call.peer or 0
+    inputs, root = [aliases.viewable(tensor) for tensor in call.inputs], call.peer or 0
     match UNCOALESCED.get(call.collective, call.collective):
         case Collective.ALL_REDUCE:
             return using.all_reduce(inputs)
@@ -120,7 +123,7 @@ def _values(call: Call, using: Collectives) -> list[Tensor]:
             )
         case Collective.BROADCAST:
             received = using.broadcast(call.tensors[0], root)
-            runtime.overwrite(call.tensors[0], received)  # The root's graph must have it too.
+            aliases.overwrite(call.tensors[0], received)  # The root's graph must have it too.
             return []
         case Collective.REDUCE_SCATTER_TENSOR:
             return using.reduce_scatter([tensor.reshape(-1) for tensor in inputs])

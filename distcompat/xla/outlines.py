@@ -1,5 +1,6 @@
 """Describes a call that is traced for XLA, so that the watch can record it."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ from distcompat.c10d.process_groups import Group
 from distcompat.plan.cells import Collective
 from distcompat.xla import replica_groups, runtime
 from distcompat.xla.repairs import OPS, Arguments
+
+_DIMENSIONS = ("dim", "scatter_dim", "split_dimension", "concat_dimension")
+_MOST_PAIRS = 8
 
 
 class Traced(NamedTuple):
@@ -50,8 +54,22 @@ def of_xm(collective: Collective, given: Arguments) -> Traced | None:
         first.device,
         OPS.get(getattr(given, "reduce_type", "")),
         ordered.index(root) if root in replicas else None,
+        detail=_detail(given, first),
     )
     return Traced(ordered, outline)
+
+
+def _detail(given: Arguments, tensor: Tensor) -> str:
+    """Describe a call's pairs or dimensions. torch.distributed's calls all use dimension 0."""
+    arguments = vars(given)
+    if "pairs" in arguments:
+        pairs = sorted((int(source), int(target)) for source, target in given.pairs)
+        shown = ", ".join(f"{source} to {target}" for source, target in pairs[:_MOST_PAIRS])
+        if len(pairs) > _MOST_PAIRS:
+            shown += f" and more (checksum {zlib.crc32(repr(pairs).encode()):08x})"
+        return f"from {shown}"
+    dims = [arguments[name] % max(1, tensor.dim()) for name in _DIMENSIONS if name in arguments]
+    return f"along dimension {' and '.join(map(str, dims))}" if any(dims) else ""
 
 
 def of_group(group: Group | None, read: Reader, args: tuple[Any, ...], kwargs: Any) -> Traced:

@@ -22,7 +22,7 @@ from distcompat.intercept.ledger import ABSENT, Ledger, Patch
 from distcompat.plan.calls import Call
 from distcompat.plan.cells import POINT_TO_POINT, REDUCE_SCATTERS, UNCOALESCED, Cell, Collective
 from distcompat.plan.fallback_names import Fallback
-from distcompat.xla import collectives, objects, outlines, runtime
+from distcompat.xla import aliases, collectives, objects, outlines, runtime
 from distcompat.xla.collectives import OP_FALLBACKS, Collectives
 from distcompat.xla.context import Context, Hooks
 from distcompat.xla.meshes import Meshes
@@ -159,7 +159,7 @@ class GroupPatch:
                 plain = _on_plain_tensors(call)
                 native(plain)
                 for output, result in zip(_written(call), _written(plain), strict=True):
-                    runtime.overwrite(output, result)
+                    aliases.overwrite(output, result)
                 return runtime.finished_work(call.outputs or call.inputs)
         shapes.check(call)
         collectives.run(call, self.using(group, call, context))

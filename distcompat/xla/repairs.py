@@ -16,7 +16,7 @@ from distcompat.errors import UnsupportedError, counted
 from distcompat.plan.cells import Cell, Collective, in_subgroups
 from distcompat.plan.fallback_names import Fallback
 from distcompat.plan.verdicts import Status
-from distcompat.xla import fallbacks, replica_groups, runtime
+from distcompat.xla import aliases, fallbacks, replica_groups, runtime
 from distcompat.xla.context import Context
 
 Native = Callable[..., Any]
@@ -49,18 +49,19 @@ def _all_reduce(context: Context, native: Native, given: Arguments) -> Any:
         return fallbacks.scaled(native(), given.scale)
     replica = context.replica(given.pin_layout, expands)
     with torch.no_grad():
+        operands = _viewable(tensors)
         if folds:
             count = len(replica.members(given.groups))
-            counts = replica.all_reduce("sum", [*map(fallbacks.bits, tensors)], given.groups)
+            counts = replica.all_reduce("sum", [*map(fallbacks.bits, operands)], given.groups)
             pairs = zip(counts, tensors, strict=True)
             totals = [fallbacks.from_bits(op, total, count, t.dtype) for total, t in pairs]
         else:
-            totals = replica.all_reduce(op, tensors, given.groups)
+            totals = replica.all_reduce(op, operands, given.groups)
         totals = [fallbacks.scaled(total, given.scale) for total in totals]
     if is_single:
-        return _result(totals[0], tensors[0], None)
+        return _result(totals[0], requires_grad=tensors[0].requires_grad)
     for tensor, total in zip(tensors, totals, strict=True):
-        runtime.overwrite(tensor, total)
+        aliases.overwrite(tensor, total)
     return given.inputs
 
 
@@ -94,14 +95,14 @@ def _reduce_scatter(context: Context, native: Native, given: Arguments) -> Any:
 
     def flattened() -> list[Tensor]:
         flat = functools.partial(single, dim=0)
-        return fallbacks.coalesced_reduce_scatter(flat, tensors, dim, count)
+        return fallbacks.coalesced_reduce_scatter(flat, _viewable(tensors), dim, count)
 
     if is_single:
         if not (repairs or guards):
             return _in_place(context, native, given.output)
         with torch.no_grad():
-            part = flattened()[0] if guards else single(given.input, dim)
-            return _result(part, given.input, given.output)
+            part = flattened()[0] if guards else single(aliases.viewable(given.input), dim)
+            return _result(part, given.output, given.input.requires_grad)
     has_lists = _has("_xla_reduce_scatter_coalesced", given.output)
     is_gap = not has_lists or given.pin_layout or not tensors
     would_abort = has_lists and given.pin_layout and not guards
@@ -109,7 +110,7 @@ def _reduce_scatter(context: Context, native: Native, given: Arguments) -> Any:
         return _in_place(context, native, given.output)
     check_outputs(tensors, given.output)
     with torch.no_grad():
-        return _results(flattened(), tensors, given)
+        return _results(flattened(), given)
 
 
 def _all_gather(context: Context, native: Native, given: Arguments) -> Any:
@@ -136,16 +137,16 @@ def _all_gather(context: Context, native: Native, given: Arguments) -> Any:
 
     def flattened() -> list[Tensor]:
         flat = functools.partial(single, dim=0)
-        return fallbacks.coalesced_all_gather(flat, tensors, given.dim, count)
+        return fallbacks.coalesced_all_gather(flat, _viewable(tensors), given.dim, count)
 
     if is_single and (expands or guards):
         with torch.no_grad():
-            whole = flattened()[0] if guards else single(given.value, given.dim)
-            return _result(whole, given.value, given.output)
+            whole = flattened()[0] if guards else single(aliases.viewable(given.value), given.dim)
+            return _result(whole, given.output)
     if is_single:
         gathered = _in_place(context, native, given.output)
         if given.output is not None:
-            runtime.overwrite(given.output, gathered)  # On Neuron, 2.1 returns a new tensor.
+            aliases.overwrite(given.output, gathered)  # On Neuron, 2.1 returns a new tensor.
         return gathered
     has_lists = _has("_xla_all_gather_coalesced", given.output)
     is_mixed = len({tensor.dtype for tensor in tensors}) != 1
@@ -155,7 +156,7 @@ def _all_gather(context: Context, native: Native, given: Arguments) -> Any:
         return _in_place(context, native, given.output)
     check_outputs(tensors, given.output)
     with torch.no_grad():
-        return _results(flattened(), tensors, given)
+        return _results(flattened(), given)
 
 
 def _all_to_all(context: Context, native: Native, given: Arguments) -> Any:
@@ -170,18 +171,18 @@ def _all_to_all(context: Context, native: Native, given: Arguments) -> Any:
         with torch.no_grad():
             received = fallbacks.guarded_all_to_all(
                 lambda rows: native(value=rows, split_dimension=0, concat_dimension=0),
-                given.value,
+                aliases.viewable(given.value),
                 dims,
                 given.split_count,
             )
-        return _result(received, given.value, None)
+        return _result(received, requires_grad=given.value.requires_grad)
     verdict = context.plan.verdicts[in_subgroups(Collective.ALL_TO_ALL)]
     is_missing = verdict.status is Status.REFUSED or runtime.kind() == "NEURON"
     with torch.no_grad():
         received = context.replica(given.pin_layout).all_to_all(
-            given.value, dims, groups, is_missing
+            aliases.viewable(given.value), dims, groups, is_missing
         )
-    return _result(received, given.value, None)
+    return _result(received, requires_grad=given.value.requires_grad)
 
 
 def _permute(context: Context, native: Native, given: Arguments) -> Any:
@@ -192,11 +193,12 @@ def _permute(context: Context, native: Native, given: Arguments) -> Any:
     if not reroutes and not context.guards_token([given.value]):
         return native()
     with torch.no_grad():
+        tensor = aliases.viewable(given.value)
         if reroutes:
-            received = context.replica(False).permute(given.value, given.pairs)
+            received = context.replica(False).permute(tensor, given.pairs)
         else:
-            received = fallbacks.guarded_permute(lambda row: native(value=row), given.value)
-    return _result(received, given.value, None)
+            received = fallbacks.guarded_permute(lambda row: native(value=row), tensor)
+    return _result(received, requires_grad=given.value.requires_grad)
 
 
 def _broadcast(context: Context, native: Native, given: Arguments) -> Any:
@@ -210,9 +212,9 @@ def _broadcast(context: Context, native: Native, given: Arguments) -> Any:
     )
     runtime.pinning[runtime.device()] = given.pin_layout
     with torch.no_grad():
-        received = replica.broadcast(tensors, root, given.groups)
+        received = replica.broadcast(_viewable(tensors), root, given.groups)
     for tensor, value in zip(tensors, received, strict=True):
-        runtime.overwrite(tensor, value)
+        aliases.overwrite(tensor, value)
     return None
 
 
@@ -235,24 +237,19 @@ def are_tensors(given: Any, empty: bool = False) -> bool:
     return is_list and all(isinstance(t, Tensor) and t.device.type == "xla" for t in given)
 
 
-def _in_place(context: Context, native: Native, written: Any) -> Any:
-    """Make the native call, then write its results again so that every alias sees them.
+def _viewable(tensors: list[Tensor]) -> list[Tensor]:
+    return [aliases.viewable(tensor) for tensor in tensors]
 
-    torch_xla's write bypasses functionalization (xla-views-not-written). We cannot ask whether a
-    tensor has aliases, but writing it again adds nothing to the graph if it has none.
-    """
+
+def _in_place(context: Context, native: Native, written: Any) -> Any:
+    """Make the native call, and let the aliases of what it has written see the result."""
     tensors = [written] if isinstance(written, Tensor) else written
     if not are_tensors(tensors):
         return native()
     context.uses(Fallback.XLA_VIEWS, any(tensor._is_view() for tensor in tensors))
     result = native()
     if Fallback.XLA_VIEWS not in context.plan.skip:
-        with torch.no_grad():
-            # Read them all first, because writing one view would refresh its siblings from their
-            # stale base.
-            values = [tensor.clone() for tensor in tensors]
-        for tensor, value in zip(tensors, values, strict=True):
-            runtime.overwrite(tensor, value)
+        aliases.pass_on(list(tensors))
     return result
 
 
@@ -331,16 +328,19 @@ def check_outputs(tensors: list[Tensor], outputs: Any) -> None:
         raise ValueError(f"output has {len(outputs)} tensors, and the input {len(tensors)}.")
 
 
-def _result(value: Tensor, source: Tensor, output: Tensor | None) -> Tensor:
-    """Return ``value`` in ``output``, or as a new tensor with ``source``'s ``requires_grad``."""
+def _result(value: Tensor, output: Tensor | None = None, requires_grad: bool = False) -> Tensor:
+    """Return ``value`` in ``output``, or as a new leaf.
+
+    torch_xla passes ``requires_grad`` on from the input, except in all-gathers and lists.
+    """
     if output is not None:
-        runtime.overwrite(output, value)
+        aliases.overwrite(output, value)
         return output
     # A view would keep its base alive, and make that an output of the graph too.
-    return value.detach().clone().requires_grad_(source.requires_grad)
+    return value.clone().detach_().requires_grad_(requires_grad)
 
 
-def _results(values: list[Tensor], sources: list[Tensor], given: Arguments) -> list[Tensor]:
+def _results(values: list[Tensor], given: Arguments) -> list[Tensor]:
     outputs: list[Any] = [None] * len(values) if given.output is None else given.output
-    results = [_result(*triple) for triple in zip(values, sources, outputs, strict=True)]
+    results = [_result(*pair) for pair in zip(values, outputs, strict=True)]
     return results if given.output is None else outputs

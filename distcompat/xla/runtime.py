@@ -159,22 +159,6 @@ class Unrepaired:
         return self.originals["all_to_all"](tensor, 0, 0, count, groups, self.pin_layout)
 
 
-def overwrite(target: Tensor, value: Tensor) -> None:
-    """Write ``value`` to ``target`` as a collective does.
-
-    That works on a leaf or an inference tensor too, and autograd does not see it.
-    """
-    if value is target:
-        return
-    with contextlib.ExitStack() as stack:
-        if target.is_inference():
-            stack.enter_context(torch.inference_mode())
-        else:
-            stack.enter_context(torch.autograd.grad_mode._unsafe_preserve_version_counter(target))
-        with torch.no_grad():
-            target.copy_(value.reshape(target.shape))
-
-
 @contextlib.contextmanager
 def launched(build: Callable[[], Tensor]) -> Iterator[Tensor]:
     """Trace ``build`` as a separate graph, start it, and yield its result.

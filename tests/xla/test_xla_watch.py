@@ -62,6 +62,28 @@ def test_the_replica_that_traced_another_call_is_named_with_no_compile_but_the_p
         assert "DISTCOMPAT_VERIFY" not in str(healthy)
 
 
+def with_other_arguments(rank, which):
+    xm, tensor, ring = xla(), on_device([[1.0] * 4] * 4), [[0, 1], [1, 2], [2, 3], [3, 0]]
+    xm.all_gather(tensor, -1 if rank else 1)  # Two spellings of one dimension.
+    xm.collective_permute(tensor, ring[::-1] if rank else ring)
+    distcompat.check()
+    if which == "pairs":
+        xm.collective_permute(tensor, [pair[::-1] for pair in ring] if rank == 2 else ring)
+    else:
+        xm.reduce_scatter("sum", tensor, 1.0, int(rank == 2), 4)
+    with pytest.raises(distcompat.MismatchError) as raised:
+        distcompat.check()
+    return list(raised.value.ranks), side(str(raised.value), "rank 2")
+
+
+@pytest.mark.parametrize(
+    ("which", "words"), [("pairs", "from 0 to 3, 1 to 0"), ("dimension", "along dimension 1")]
+)
+def test_other_pairs_or_another_dimension_are_named(which, words):
+    ranks, call = run(with_other_arguments, 4, which)[0]
+    assert ranks == [2] and words in call
+
+
 def only_the_master_saves(rank):
     values(xla().all_reduce("sum", on_device([1.0])))
     if rank == 0:

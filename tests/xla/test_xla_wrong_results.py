@@ -1,5 +1,6 @@
 """torch_xla's own silently wrong results: views, the token's NaN, and what observing says."""
 
+import functools
 import math
 import re
 from unittest import mock
@@ -84,6 +85,90 @@ def test_aliases_are_written_and_an_inf_spoils_nothing_with_the_same_collectives
     assert run(both, 4) == [([], [], stock)] * 4
 
 
+class SumsItsGradient(torch.autograd.Function):
+    """Megatron's copy to the tensor-parallel region."""
+
+    @staticmethod
+    def forward(_, tensor):
+        return tensor * 1
+
+    @staticmethod
+    def backward(_, gradient):
+        dist.all_reduce(gradient := gradient.contiguous())
+        return gradient
+
+
+def as_on_stock(rank, size):
+    """Return the values of calls that torch_xla gets right."""
+    replicas.init(rank, size)
+    torch.autograd.set_multithreading_enabled(False)  # Each thread has a world of its own.
+    xm, found = xla(), {}
+    row = lambda count: on_device([1.0 + rank + index for index in range(count)])  # noqa: E731
+    gather = functools.partial(xm.all_gather, pin_layout=False)
+    ring = [[one, (one + 1) % size] for one in range(size)]
+    values(xm.collective_permute(gather(row(1)), ring))  # The probe.
+
+    # The gradient of a sum is an expanded view, here of a slice of a longer one.
+    leaf = row(6).reshape(2, 3).requires_grad_()
+    torch.cat([SumsItsGradient.apply(leaf).sum(1), row(30)]).square().sum().backward()
+    found["gradient"] = leaf.grad
+    for name, view in {
+        "expanded": row(1).expand(3),
+        "detached": row(8)[:1].expand(2).detach(),
+    }.items():
+        xm.all_reduce("max", [view], pin_layout=False)
+        found[name] = view + 0
+    found["gathered, then changed"] = gather(row(2).requires_grad_()).div_(4)
+    outside = row(4)
+    with torch.inference_mode():
+        inside = row(4) * 2
+        found["inference: gather"] = gather(outside)
+        found["inference: scatter"] = xm.reduce_scatter("sum", outside, 1.0, 0, size)
+        found["inference: all-to-all"] = xm.all_to_all(outside, 0, 0, size)
+        found["inference: permute"] = xm.collective_permute(outside, ring)
+    xm.all_reduce("sum", [inside], pin_layout=False)
+    found["after inference"] = inside
+    gather(row(2), output=(placeholder := row(1)))
+    found["placeholder"] = placeholder + 0
+    return dict(zip(found, values(*found.values()), strict=True))
+
+
+@needs_replicas
+def test_what_torch_xla_gets_right_stays_the_same():
+    stock, ours = (run(as_on_stock, 4, 4, on=on) for on in (False, True))
+    assert stock[0]["gradient"] == [[84] * 3, [156] * 3]
+    assert ours == stock
+
+
+def aliases_on_one_device(rank):
+    """The scale stands in for the other replicas."""
+    xm, base, spread = xla(), on_device([1.0] * 8), on_device([1.0] * 8)
+    views = [base[6:], spread[:1].expand(4), spread[1:2].expand(2).detach()]
+    for view in views:
+        xm.all_reduce("sum", [view], 2.0)
+    return [(tensor + 0).cpu().tolist() for tensor in (base, spread, *views)]
+
+
+@needs_xla
+def test_a_view_reaches_its_base_unless_it_overlaps_itself():
+    env, views = {"XLA_ALWAYS_ALLREDUCE": "1"}, [[2] * 2, [2] * 4, [2] * 2]
+    stock, ours = (run(aliases_on_one_device, 1, on=on, env=env)[0] for on in (False, True))
+    assert stock == [[1] * 8, [1] * 8, *views]
+    assert ours == [[1] * 6 + [2] * 2, [1] * 8, *views]
+
+
+def repaired_into_expanded(rank):
+    replicas.init(rank, 4)
+    tensor = on_device([float(rank)] * 2)[:1].expand(3)
+    dist.all_reduce(tensor, dist.ReduceOp.AVG)
+    return values(tensor + 0)
+
+
+@needs_replicas
+def test_a_fallback_writes_the_right_values_to_an_expanded_tensor():
+    assert run(repaired_into_expanded, 4) == [[[1.5] * 3]] * 4
+
+
 def max_in_groups(rank):
     """The expanded call fills other groups' slots with -inf."""
     part = xla().reduce_scatter("max", on_device([-math.inf] * 2), 1.0, 0, 2, CROSSED)
@@ -141,8 +226,7 @@ def in_a_world_of_one(rank):
 
 @needs_xla
 def test_one_replica_refuses_a_wrong_count_and_traces_for_others_in_their_dtype():
-    expected = ["bf16"] if replicas.VERSION == "2.9" else []
-    assert run(in_a_world_of_one, 1, threads=False) == [expected]
+    assert run(in_a_world_of_one, 1, threads=False) == [["bf16"]]
 
 
 def compressed_mesh(rank):
