@@ -1,12 +1,14 @@
 """The tests' own ranks: a test whose body runs on them must be able to fail, and say why."""
 
+import importlib
 import os
+import re
 import threading
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks, on_shared_ranks
+from ranks import ROOT, on_ranks, on_shared_ranks
 
 pytestmark = pytest.mark.stack_independent
 
@@ -65,3 +67,11 @@ def test_shared_ranks_are_reused_until_a_test_fails_on_them(tmp_path):
         leaves_its_pid(folder=tmp_path, fails=True)
     leaves_its_pid(folder=tmp_path)
     assert len(list(tmp_path.iterdir())) == 4
+
+
+def test_the_contributors_example_passes(tmp_path, monkeypatch):
+    page = (ROOT / "docs" / "contributing.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.S)
+    (tmp_path / "contributors_example.py").write_text(example)
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("contributors_example").test_avg_gives_the_mean(dtype=torch.int16)
