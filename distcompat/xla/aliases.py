@@ -107,9 +107,9 @@ def _view_ops(tensor: Tensor) -> list[str] | None:
     if base is tensor:
         return []
     with torch.inference_mode(False), torch.no_grad():
-        stand_in = torch.empty_like(base)
-        with _Names() as names, contextlib.suppress(_Overlaps):
-            if tensor._view_func(stand_in) is None:
+        stand_in, names = torch.empty_like(base), _Names()
+        with names, contextlib.suppress(_Overlaps):
+            if tensor._view_func(stand_in) is None:  # type: ignore[attr-defined]
                 return None
     return names.seen
 
