@@ -179,7 +179,9 @@ class Installation:
         """
         if (notice := Notice(message, kind)) not in self.notices:
             self.notices.append(notice)
-            if process_groups.is_first_rank() if logs is None else logs:
+            if logs is None:
+                logs = process_groups.is_first_rank()
+            if logs:
                 logger.warning("distcompat: %s", message)
 
     def _patch_fsdp2(self, module: ModuleType) -> None:

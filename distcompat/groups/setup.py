@@ -196,13 +196,12 @@ class GroupSetup:
                     raise
                 return Agreement(info.backends, notes=("Left alone: its other ranks never came.",))
             # A subgroup may well have a backend that the doctor was not run on.
-            for problem in () if info.is_subgroup else config.report_problems:
-                services.warn(problem, info.rank == 0)
+            if not info.is_subgroup:
+                for problem in config.report_problems:
+                    services.warn(problem, info.rank == 0)
             services.warn_of_faults(info, config)
-            create, send = (
-                functools.partial(self._private_group, group, info),
-                services.methods.send,
-            )
+            create = functools.partial(self._private_group, group, info)
+            send = services.methods.send
             probe = PrivateProbe(create, send, info, consensus, config, timeout, services.thorough)
             found = probe.run(known) if config.probe and info.private_devices else {}
             for device in info.backends.keys() - found.keys():
@@ -223,9 +222,9 @@ class GroupSetup:
         notes += (*config.differences, *probe.failures)
         return Agreement(info.backends, config, results, plans, tuple(notes), config.token)
 
-    def _private_group(self, like: Group, info: GroupInfo, *arguments: Any) -> Group:
+    def _private_group(self, group: Group, info: GroupInfo, *arguments: Any) -> Group:
         debug_hooks.patch(self.services.ledger)
-        private = process_groups.create_private_group(like, info, *arguments)
+        private = process_groups.create_private_group(group, info, *arguments)
         self.services.registry.bind(private, GroupState({}))
         return private
 
@@ -266,7 +265,7 @@ class GroupSetup:
         except Exception as error:
             failure = f"patching torch: {summarize(error)}"
         return list(
-            consensus.agree(failure, lambda all: errors_by_rank(all, info.members), timeout)
+            consensus.agree(failure, lambda errors: errors_by_rank(errors, info.members), timeout)
         )
 
     def _conclude(
@@ -297,7 +296,8 @@ class GroupSetup:
             state.observes = info.is_traced and self.services.settings().observe
             return state
         if type(group) is not dist.ProcessGroup:
-            state.rank, state.size = None if info.rank == group.rank() else info.rank, info.size
+            state.rank = None if info.rank == group.rank() else info.rank
+            state.size = info.size
             unagreed.watch_reconfiguration(self.services, group)
         self._agreed[group] = state, info, agreement
         for kind in config.devices:
