@@ -52,6 +52,7 @@ MISTAKES = {
         f"sbatch -N 2 --wrap 'srun {STATIC} --node-rank=0 train.py'",
     ],
     "warning same-node-rank": [
+        f"{SLURM}export NODE_RANK=0\nsrun python train.py",
         f"{OPEN}srun {STATIC} --node-rank=0 train.py",
         f"{SLURM}srun {ACCELERATE} --config_file a.yaml --machine_rank 0 train.py",
     ],
@@ -76,6 +77,8 @@ MISTAKES = {
         f'{SLURM}if [ -n "$A" ]; then\nsrun {STATIC} --node_rank=$SLURM_NODEID a.py\nfi',
     ],
     "error one-node-started": [
+        f"{SLURM}bash prepare.sh\n{STATIC} --node_rank=$SLURM_NODEID train.py",
+        f"{SLURM}{ACCELERATE} --config_file a.yaml --rdzv_backend c10d train.py",
         f"{SLURM}{STATIC} --node_rank=$SLURM_NODEID train.py",
         f"{SLURM}srun hostname\ncd run && time {C10D} --rdzv_endpoint $HEAD train.py",
         f"{SLURM}srun --nodes=1 --ntasks=1 {C10D} --rdzv_endpoint $HEAD train.py",
@@ -93,6 +96,7 @@ MISTAKES = {
         f"{SLURM}deepspeed --num_gpus 4 train.py",
     ],
     "error rendezvous-unreachable": [
+        f"{SLURM}deepspeed --hostfile hosts --master_addr localhost train.py",
         f"{SLURM}srun {C10D} --rdzv_endpoint localhost:29400 train.py",
         f"{SLURM}srun $OPTIONS {C10D} --rdzv_endpoint localhost:29400 train.py",
         f"{SLURM}srun {C10D} --master_addr $HEAD train.py",
@@ -111,6 +115,7 @@ MISTAKES = {
     ],
 }
 CORRECT = [
+    "deepspeed --include localhost:0,1 --master_addr localhost train.py",
     f"{SLURM}srun {C10D} --rdzv_endpoint $HEAD:29400 train.py",
     f"{SLURM}srun {C10D} --rdzv_endpoint $(hostname):29400 --node_rank $SLURM_NODEID train.py",
     f"{SLURM}export HEAD\nsrun bash -c '{STATIC} --node_rank=$SLURM_NODEID train.py'",

@@ -29,6 +29,8 @@ from distcompat.doctor.report.model import Finding, Severity
 
 _RANK_VARIABLES = ("RANK", "NODE_RANK", "LOCAL_RANK", "CUDA_VISIBLE_DEVICES")
 _RANK_OPTION = re.compile(r"--(?:(?:global|node|machine|local)[_-])?rank")
+_NODE_RANK = re.compile(r"NODE_RANK|--(?:node|machine)[_-]rank")
+_NUMBER = re.compile("[0-9]{1,9}")
 _NODE_NUMBERS = {"srun": "SLURM_NODEID", "pbsdsh": "PBS_NODENUM"}
 _ON_SEVERAL_NODES = "the job has several nodes"
 _HEAD_NODE = (
@@ -61,10 +63,16 @@ def _of_a_launcher(start: Start, starts: Starts) -> Iterator[Finding]:
         return
     yield from _only_one_node(start, meeting, starts)
     place = start.place
-    if not place.spreader or meeting.most_nodes == 1:
+    if meeting.most_nodes == 1:
+        return
+    if not place.spreader:
+        is_spread = meeting.may_start_others and ((meeting.nodes or 0) > 1 or place.job.spans_nodes)
+        if is_spread and (finding := _out_of_reach(start, meeting)):
+            yield finding
         return
     is_the_only_one = len(starts.launchers) == 1
-    is_unaided = is_the_only_one and not (starts.may_start_more or place.step.has_one_task)
+    may_have_help = starts.may_start_more or starts.runs_other_scripts
+    is_unaided = is_the_only_one and not (may_have_help or place.step.has_one_task)
     waits_for_several = (meeting.nodes or 0) > 1
     has_several_tasks, spans_nodes = place.step.has_several_tasks, place.step.spans_nodes
     if _is_repeated(place) and is_the_only_one and (waits_for_several or place.job.spans_nodes):
@@ -111,7 +119,7 @@ def _only_one_node(start: Start, meeting: Meeting, starts: Starts) -> Iterator[F
         return
     # Only a launcher that is meant to run on each node is given a task's own number.
     is_for_each_node = bool(_marked(meeting.node_rank, PER_TASK))
-    if meeting.may_start_others and not is_for_each_node:
+    if (meeting.may_start_others or starts.runs_other_scripts) and not is_for_each_node:
         return
     fix = "Start one launcher on each node: with srun --ntasks-per-node=1, or mpiexec -ppn 1."
     if (meeting.nodes or 0) > 1:
@@ -142,7 +150,7 @@ def _same_node_rank(start: Start, meeting: Meeting) -> Finding | None:
         if place.is_wrapped or (meeting.nodes or 0) < 2:
             return None
         what = f"{start.launcher} is given no {option}, so every node takes node rank 0"
-    elif re.fullmatch("[0-9]{1,9}", rank):
+    elif _NUMBER.fullmatch(rank):
         what = f"{start.launcher} is given {option}={rank} on every node"
     elif rank == LOCAL_INDEX and place.step.spans_nodes:
         what = f"{option} is a task's index within its node, which is the same on every node"
@@ -204,6 +212,9 @@ def _of_a_program(start: Start) -> Iterator[Finding]:
     for what, value, severity in given:
         if (name := _marked(value, PER_TASK)) and _differs_by_task(name, place.step):
             yield _too_early(name, what, place, severity)
+        elif _NODE_RANK.fullmatch(what) and _NUMBER.fullmatch(value) and place.step.spans_nodes:
+            message = f"{what} is {value} on every node. Nodes that use it will never meet."
+            yield Finding("same-node-rank", Severity.WARNING, message, _for_each_task(what, place))
     why = _no_one_node(variables.get("MASTER_ADDR", ""))
     if why and place.step.spans_nodes:
         message = f"MASTER_ADDR {why}. Ranks that use it will never meet."

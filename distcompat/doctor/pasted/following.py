@@ -303,7 +303,7 @@ class _Shell:
         if at and _base(words[0]) not in _ON_THIS_NODE:
             place = replace(place, is_sure=place.is_sure and bool(place.spreader), is_wrapped=True)
         if at == len(words):
-            self._starts.may_start_more |= words[0].endswith(".sh")
+            self._starts.runs_other_scripts |= words[0].endswith(".sh")
             return
         variables = variables | _assigned_in(words[:at])
         name, rest = _base(words[at]), words[at + 1 :]
@@ -321,7 +321,7 @@ class _Shell:
             if script := self._script_in(words[at:], stdin):
                 _Shell(self._reading, inner, variables).read(script)
             else:
-                self._starts.may_start_more = True
+                self._starts.runs_other_scripts = True
                 self._starts.found.append(Start("", rest, {}, replace(place, is_wrapped=True)))
         else:
             self._starts.found.append(Start(*_launcher_in(words[at:]), variables, place))

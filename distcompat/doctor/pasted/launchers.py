@@ -97,8 +97,8 @@ def _of_accelerate(options: Mapping[str, str]) -> Meeting:
     is_static = options.get("rdzv_backend", "static") == "static"
     is_one_for_each_node = (
         options.get("deepspeed_multinode_launcher") in ("standard", "nossh")
-        or "multi_gpu" in options
-        or "use_fsdp" in options
+        or not options.keys().isdisjoint({"multi_gpu", "use_fsdp"})
+        or not (is_static or "use_deepspeed" in options)
     )
     return Meeting(
         nodes,
@@ -113,13 +113,16 @@ def _of_accelerate(options: Mapping[str, str]) -> Meeting:
     )
 
 
-def _of_deepspeed(options: Mapping[str, str]) -> Meeting | None:
-    if "no_ssh" not in options:  # Without a hostfile, it stays on this node.
-        has_hosts = options.keys() & {"hostfile", "H", "launcher", "include", "i", "num_nodes"}
-        return None if has_hosts else Meeting(1, 1, "", None, False, "", None)
-    nodes, rank = _number(options.get("num_nodes", "")), options.get("node_rank")
-    address = options.get("master_addr", UNKNOWN)
-    return Meeting(nodes, nodes, "--node_rank", rank, True, "--master_addr", address)
+def _of_deepspeed(options: Mapping[str, str]) -> Meeting:
+    nodes, address = _number(options.get("num_nodes", "")), options.get("master_addr", UNKNOWN)
+    if "no_ssh" in options:
+        rank = options.get("node_rank")
+        return Meeting(nodes, nodes, "--node_rank", rank, True, "--master_addr", address)
+    if options.keys() & {"hostfile", "H", "launcher", "include", "i", "num_nodes"}:
+        return Meeting(
+            nodes, nodes, "", None, False, "--master_addr", address, may_start_others=True
+        )
+    return Meeting(1, 1, "", None, False, "", None)  # Without a hostfile, it stays on this node.
 
 
 def _number(text: str) -> int | None:

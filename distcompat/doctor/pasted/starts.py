@@ -65,6 +65,7 @@ class Starts:
     job: Allocation = field(default_factory=Allocation)
     is_unreadable: bool = False
     uses_other_nodes: bool = False
+    runs_other_scripts: bool = False
     may_start_more: bool = False
     """Whether something that was not followed may be running beside a launcher."""
 
