@@ -87,9 +87,9 @@ def test_one_report_on_rank_0_with_the_differences_and_a_slow_rank(tmp_path):
     with Job(range(3), 3, own, flags=["--import", "host"]) as job:
         code, text = job.result()
         assert [job.result(rank) for rank in (1, 2)] == [(0, "")] * 2
-    assert code == 0 and "passed rendezvous: 3 ranks on 1 node" in text
+    assert code == 0 and "of gloo on cpu, with 3 ranks on 1 node" in text
     assert re.search(r"NCCL_ALGO differs: unset on ranks 0, 1 .*; Ring on rank 2", text)
-    assert re.search(r"long-tail \(not repaired\) On rank 1 ", text)
+    assert re.search(r"warning long-tail:? On rank 1 ", text)
 
 
 @one_stack
