@@ -31,6 +31,7 @@ MISTAKES = {
     "error same-node-rank": [
         f"{SLURM}srun {STATIC} --node-rank=0 train.py",
         f"{SLURM}srun {STATIC} train.py",
+        f"{SLURM}srun {STATIC} train.py \\",
         f"{SLURM}N=0\nsrun -l \\\n  {STATIC} \\\n  --node_rank $N \\\n  train.py | tee log",
         f"{SLURM}srun {STATIC} --node_rank ${{NODE_RANK:-0}} train.py",
         f"{SLURM}srun {STATIC} --node_rank \\$SLURM_NODEID train.py",

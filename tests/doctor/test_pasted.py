@@ -257,6 +257,49 @@ def test_a_sound_script_gets_no_error_and_no_wrong_advice(doctor, script):
     assert not re.search("hunter|ccl-launcher", json.dumps(report))
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "It doesn't work:",
+        'export B="open',
+        "B=$(date",
+        "echo ${B `date (",
+        'echo "a <<b"',
+        "B=$((1<<SHIFT))",
+        "size = 1 << 20",
+        'B="${C:-it\'s}"',
+        "B=\"$(cat <<'END'\nunset A\nEND\n)\"",
+    ],
+)
+def test_an_awkward_line_hides_no_other(line):
+    script = job_script.parse(f"{line}\nexport A='x y'\n{line}\ntorchrun a.py", "file")
+    assert (script.variables["A"], script.launcher) == ("x y", "torchrun")
+
+
+@pytest.mark.parametrize(
+    ("script", "value"),
+    [
+        ('echo don\'t; export A="x y"', "x y"),
+        ("export A=/runs/<your name>/log", "/runs/<your name>/log"),
+        ("export A==mlx5_0", "=mlx5_0"),
+        pytest.param("export A=" + "x\\ " * 500 + "y", "x " * 500 + "y", id="many parts"),
+        ("A==mlx5_0\nB=1", "=mlx5_0"),
+        ("A=x\nA+=,y", "x,y"),
+        ("A=($(scontrol show hostnames))", "$(...)"),
+        ('export A=${A:-"x"}', "x"),
+        ("B_KEY=hunter22; export A=x; A+=$B_KEY", "x$B_KEY"),
+        ("#SBATCH --export=ALL,A=1,B=2", "1"),
+        ("#PBS -v B=2,A=1", "1"),
+        ("RUN=(mpiexec -genv A 1\n  python a.py)", "1"),
+        ("RUN=mpiexec\nRUN+=' --env A=1'\n$RUN python a.py", "1"),
+        ("cat <<END | sbatch\nexport A=1\nEND", "1"),
+        ("srun bash -c '\nexport A=1\npython a.py'", "1"),
+    ],
+)
+def test_a_variable_is_read_however_it_is_set(script, value):
+    assert job_script.parse(script, "file").variables["A"] == value
+
+
 def test_no_text_crashes_a_parser():
     generator = random.Random(0)
     pieces = [*"=@#'\"\\$({[ \n\n;-|\0", "torch", "export ", "2.1", "A", "mpiexec", "-genv", "ipex"]
@@ -464,6 +507,7 @@ def test_a_value_is_judged_whole_and_shown_short(doctor):
 
 def test_what_a_command_works_out_is_shown_as_such(doctor):
     script = 'export MASTER_ADDR=$(head -1 "$(ls)") RANK=`id -u`; declare -i WORLD_SIZE=N*8'
+    script += "\nA_TOKEN=$(cat token)"
     _, report = doctor("--json", env=script)
     assert report["facts"]["variables"] == dict.fromkeys(
         ("MASTER_ADDR", "RANK", "WORLD_SIZE"), "$(...)"

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from distcompat.doctor.pasted.allocation import Allocation
+from distcompat.doctor.pasted.expansion import UNKNOWN
 from distcompat.doctor.pasted.launchers import Meeting, meeting_of
-from distcompat.doctor.pasted.shell import UNKNOWN
 from distcompat.doctor.pasted.starts import (
     LOCAL_INDEX,
     LOOPBACK,

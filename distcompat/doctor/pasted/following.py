@@ -11,9 +11,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from distcompat.doctor.pasted import allocation, shell, text
+from distcompat.doctor.pasted import allocation, shell
 from distcompat.doctor.pasted.allocation import SPREADERS, Allocation
-from distcompat.doctor.pasted.shell import BETWEEN, UNKNOWN, Command, Expander, Unreadable
+from distcompat.doctor.pasted.expansion import BETWEEN, UNKNOWN, Expander
+from distcompat.doctor.pasted.shell import ASSIGNMENT, Command, Unreadable, program_of
 from distcompat.doctor.pasted.starts import (
     ITSELF,
     LOCAL_INDEX,
@@ -59,7 +60,6 @@ _OPENING = ("if", "case", "for", "while", "until", "select", "{")
 _KEYWORDS = (*_OPENING, "then", "else", "elif", "do", "!", "time")
 _LOOPS = ("for", "while", "until", "select")
 _NODE_COUNTS = ("SLURM_NNODES", "SLURM_JOB_NUM_NODES", "PBS_NUM_NODES")
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.S)
 _CHANGE = re.compile(r"(?<![\w$-])([A-Za-z_]\w*)(?:\+\+| ?[+-]?=)|\+\+([A-Za-z_]\w*)")
 _PYTHON = re.compile(r"python[\d.]*|.*\.py|distcompat")
 _LONGEST_SCRIPT, _MOST_CHARACTERS = 1 << 17, 1 << 21
@@ -82,9 +82,8 @@ class _Reading:
             raise Unreadable
 
 
-def follow(content: str) -> Starts:
+def follow(script: str) -> Starts:
     """Return what a script starts, or nothing if it cannot be read to its end."""
-    script = "\n".join(line for line, _ in text.lines(content))
     # Whatever was pasted above the script's header, such as `cat job.sh`, is no part of it.
     header = re.search(r"(?m)<<|^#(?:!|SBATCH|PBS|BSUB)", script)
     if header and header[0] != "<<":
@@ -243,7 +242,7 @@ class _Shell:
                 if words[0] == "export" or "-x" in words:
                     self._exported.add(name)
             return
-        count = next((n for n, word in enumerate(words) if not _ASSIGNMENT.match(word)), len(words))
+        count = next((n for n, word in enumerate(words) if not ASSIGNMENT.match(word)), len(words))
         if words and count == len(words):
             for word in words:
                 self._read_assignment(word)
@@ -271,7 +270,7 @@ class _Shell:
                 if words[0] == "read" and "-d" in names and stdin:
                     self._assign(names[-1], stdin)
             case ["cat" | "tee", *names] if stdin:
-                name = _base(expander.value(command.stdout) or "".join(names[-1:]))
+                name = program_of(expander.value(command.stdout) or "".join(names[-1:]))
                 if name.strip(UNKNOWN):
                     self._reading.files[name] = self._reading.files.get(name, "") + stdin
             case ["eval", *rest]:
@@ -288,7 +287,7 @@ class _Shell:
                     self._starts.may_start_more = True
 
     def _read_assignment(self, word: str) -> str | None:
-        if (found := _ASSIGNMENT.fullmatch(word)) is None:
+        if (found := ASSIGNMENT.fullmatch(word)) is None:
             return None
         name, appends, value = found[1], found[2], self._expander.value(found[3])
         if appends:
@@ -300,13 +299,13 @@ class _Shell:
     def _run(self, words: list[str], stdin: str, variables: dict[str, str], place: Place) -> None:
         """Follow a command through its wrappers, to a launcher, a shell or a Python program."""
         at = self._first_known(words)
-        if at and _base(words[0]) not in _ON_THIS_NODE:
+        if at and program_of(words[0]) not in _ON_THIS_NODE:
             place = replace(place, is_sure=place.is_sure and bool(place.spreader), is_wrapped=True)
         if at == len(words):
             self._starts.runs_other_scripts |= words[0].endswith(".sh")
             return
         variables = variables | _assigned_in(words[:at])
-        name, rest = _base(words[at]), words[at + 1 :]
+        name, rest = program_of(words[at]), words[at + 1 :]
         if name in SPREADERS:
             self._spread(name, rest, stdin, variables, place)
         elif name in _REMOTE:
@@ -370,13 +369,15 @@ class _Shell:
         if any(re.fullmatch(r"-[a-z]*c[a-z]*", word) for word in words[1:4]):
             return "".join(operands[:1])
         files = self._reading.files
-        named = (files[name] for name in map(_base, [*words[:1], *operands[:1]]) if name in files)
+        named = (
+            files[name] for name in map(program_of, [*words[:1], *operands[:1]]) if name in files
+        )
         return next(named, "" if operands else stdin)
 
     def _first_known(self, words: list[str]) -> int:
         """Return the position of the first word that `_run` can follow, or else the length."""
         for at, (before, word) in enumerate(zip(["", *words], words, strict=False)):
-            name = _base(word)
+            name = program_of(word)
             if word.startswith("-") or "=" in word or before in _NAMING_OPTIONS:
                 continue
             if name in _FOLLOWED or name in self._reading.files or _PYTHON.fullmatch(name):
@@ -386,17 +387,15 @@ class _Shell:
         return len(words)
 
 
-def _base(path: str) -> str:
-    return path.rpartition("/")[2].removesuffix(".hydra")
-
-
 def _launcher_in(words: list[str]) -> tuple[str, list[str]]:
     """Return the launcher that these words call, which is empty for none, and its arguments."""
     start = 0
-    if _base(words[0]).startswith("python"):  # As in `python -u -m torch.distributed.run`.
+    if program_of(words[0]).startswith("python"):  # As in `python -u -m torch.distributed.run`.
         start = next((at for at, word in enumerate(words) if at and word[:1] != "-"), 0)
     for end in (start + 2, start + 1):
-        if launcher := _LAUNCHERS.get(" ".join([_base(words[start]), *words[start + 1 : end]])):
+        if launcher := _LAUNCHERS.get(
+            " ".join([program_of(words[start]), *words[start + 1 : end]])
+        ):
             return launcher, words[end:]
     return "", words[1:]
 
@@ -404,7 +403,7 @@ def _launcher_in(words: list[str]) -> tuple[str, list[str]]:
 def _assigned_in(options: list[str]) -> dict[str, str]:
     """Return the variables in ``env A=1``, ``-x A=1`` or ``--export=ALL,A=1,B=2``."""
     parts = (part for word in options for part in re.sub(r"^-[^=]*=", "", word).split(","))
-    return {found[1]: found[3] for found in map(_ASSIGNMENT.fullmatch, parts) if found}
+    return {found[1]: found[3] for found in map(ASSIGNMENT.fullmatch, parts) if found}
 
 
 def _value_of(option: str, words: list[str]) -> str:

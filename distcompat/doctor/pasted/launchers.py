@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from distcompat.doctor.pasted.shell import UNKNOWN
+from distcompat.doctor.pasted.expansion import UNKNOWN
 from distcompat.doctor.pasted.starts import Start
 
 # The options that take no value. Any other is followed by one.

@@ -1,25 +1,27 @@
-"""Splitting a shell script into commands, and expanding their words as bash would. Nothing is run.
-
-What only a run could tell stays in the text as one private character, such as `UNKNOWN`. So it
-survives being put into a variable, or being read again by ``bash -c``.
-"""
+"""Splitting a shell script into commands and words. Nothing is run."""
 
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-UNKNOWN = "\ue000"
-BETWEEN = "\x1f"
-"""Separates an array's items, and the words that an expansion has made."""
-_QUOTES = "\x1e"
-"""Keeps an empty word that was quoted."""
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(?!=\d)(.*)", re.S)
+"""The name, a plus if it appends, and the value. A package's ``torch==2.8`` is no assignment."""
 
-_TOKEN = re.compile(
-    r"[^\S\n]+|\\\n|#.*|(?P<redirect>\d*(?:<<<|<<-?|&?>>?[&|]?|<&?))[ \t]*"
-    r"|(?P<end>[\n)]|\((?!\()|;;?|&&?|\|[|&]?)"
+_MOST_PARTS = 256
+"""How much of a word one match takes, since a pattern needs memory for every repetition."""
+# shlex knows neither substitutions nor here-documents, and ends a line at `a#b`.
+_PART = (
+    r"""[^\s;&|()<>'"`\\$]+|\$(?![({])|\\[\s\S]?"""
+    r"""|'[^']*'|"[^"`\\$]*(?:\$(?![({])[^"`\\$]*){0,8}\""""
+    r"|(?<=[=/:_-])<[\w .:/-]+>"  # A placeholder, as in `PORT=<port>`, is no redirection.
 )
-_PLAIN = re.compile(r"""(?:[^\s;&|()<>'"`\\$]|\$(?![({])|\\.?)*""", re.S)
+_PLAIN = re.compile(f"(?:{_PART}){{0,{_MOST_PARTS}}}")
+_TOKEN = re.compile(
+    r"(?:[^\S\n]+|\\\n)*(?:#.*)?(?:(?P<end>[\n)]|\Z|\((?!\()|;;?|&(?!>)&?|\|[|&]?)"
+    rf"|(?:(?P<redirect>\d*(?:<<<|<<-?|&?>>?[&|]?|<&?))[ \t]*)?(?P<word>{_PLAIN.pattern}))"
+)
+_OPENERS = ("'", '"', "`", "$", "(")
 _CLOSERS = {"'": "'", '"': '"', "`": "`", "(": ")", "$(": ")", "${": "}"}
 _HEREDOC = r"""<<-?\s*['"\\]?(?P<mark>[A-Za-z_]\w*)['"]?[^\n]*\n.*?(?:^(?P=mark)$|\Z)"""
 # What can open or close something, by the closer of the innermost construct.
@@ -30,12 +32,16 @@ _INSIDE = {
     "}": re.compile(r'\\.|["`}]|\$[({]', re.S),
     ")": re.compile(rf"""\\.|(?<=\s)#[^\n]*|{_HEREDOC}|\$[({{]|['"`()]""", re.S | re.M),
 }
-_PIECE = re.compile(r"""\\.?|\$(?:[A-Za-z_]\w*|[\d@*#?!$({])|['"`]|[^\\$'"`]+|\$""", re.S)
-_BRACED = re.compile(r"(\w+)(?:\[[@*]\])?(?::?[-=](.*)|:?\?.*)?", re.S)
 
 
 class Unreadable(Exception):
     """A quote or a bracket is never closed, or the script expands without end."""
+
+
+class _Unclosed(Unreadable):
+    def __init__(self, at: int) -> None:
+        self.at = at
+        """The position of the quote or the bracket."""
 
 
 @dataclass
@@ -48,33 +54,29 @@ class Command:
     stdin: str = ""
     """A here-document or a here-string, as one word."""
     stdout: str = ""
+    mark: str = ""
+    """The word after ``<<``, which names the line that ends its here-document."""
+
+    @property
+    def last_line(self) -> str:
+        """The line that ends its here-document."""
+        return re.sub(r"""['"\\]""", "", self.mark)
 
 
 def commands(text: str) -> Iterator[Command]:
-    """Yield the simple commands in order. Keywords such as ``if`` are left among the words."""
-    at, line, marks = 0, [Command()], list[tuple[Command, str]]()
-    text += "\n"
+    """Yield a script's simple commands. Keywords such as ``if`` are left among the words."""
+    at = 0
     while at < len(text):
-        token, command = _TOKEN.match(text, at), line[-1]
-        start = token.end() if token else at
-        at = start if token and not token["redirect"] else _end_of_word(text, start)
-        word = text[start:at]
-        if token is None:
-            command.words.append(word)
-        elif token["redirect"] in ("<<", "<<-"):
-            marks.append((command, word))
-        elif token["redirect"] == "<<<":
-            command.stdin = word
-        elif token["redirect"] in (">", ">>"):
-            command.stdout = word
-        elif token["end"]:
-            command.end = token["end"]
-            line.append(Command())
-        if token and token["end"] == "\n":
-            for reader, mark in marks:
-                reader.stdin, at = _heredoc(text, at, mark)
-            yield from (one for one in line if one.words or one.end not in ("", "\n"))
-            line, marks = [Command()], []
+        line, at = _line(text, at)
+        for command in line:
+            if command.mark:
+                command.stdin, at = _heredoc(text, at, command)
+        yield from line
+
+
+def commands_of_a_line(line: str) -> list[Command]:
+    """Return the commands of one line, in which a quote or a bracket that stays open is text."""
+    return _line(line, 0, is_forgiving=True)[0]
 
 
 def function_body(rest: Iterator[Command]) -> list[Command]:
@@ -88,13 +90,58 @@ def function_body(rest: Iterator[Command]) -> list[Command]:
     return body
 
 
-def _heredoc(text: str, at: int, mark: str) -> tuple[str, int]:
+def program_of(word: str) -> str:
+    """Return the name of the program that a word calls, such as mpiexec for bin/mpiexec.hydra."""
+    return word.rpartition("/")[2].removesuffix(".hydra")
+
+
+def _line(text: str, at: int, is_forgiving: bool = False) -> tuple[list[Command], int]:
+    """Return the commands up to the first newline outside quotes, and the position after it."""
+    line, command = [], Command()
+    while token := _TOKEN.match(text, at):
+        end, redirect, word = token.groups()
+        at = token.end()
+        if end is not None:
+            command.end = end or "\n"
+            if command.words or command.mark or command.end != "\n":
+                line.append(command)
+            if command.end == "\n":
+                break
+            command = Command()
+            continue
+        if text.startswith(_OPENERS, at) or len(word) >= _MOST_PARTS:
+            try:
+                at = _end_of_word(text, token.start("word"))
+            except _Unclosed as unclosed:
+                if not is_forgiving:
+                    raise
+                text, at = _escaped_from(text, unclosed.at), token.start()
+                continue
+            word = text[token.start("word") : at]
+        if redirect is None:
+            command.words.append(word)
+        elif redirect in ("<<", "<<-"):
+            command.mark = word
+        elif redirect == "<<<":
+            command.stdin = word
+        elif redirect in (">", ">>"):
+            command.stdout = word
+    return line, at
+
+
+def _escaped_from(line: str, at: int) -> str:
+    """Escape a character, and all the later ones like it, so that none is tried again."""
+    plain, escaped = line[at], f"\\{line[at]}"
+    parts = line[at:].split("\\\\")  # An escaped backslash escapes nothing.
+    return line[:at] + "\\\\".join(p.replace(escaped, plain).replace(plain, escaped) for p in parts)
+
+
+def _heredoc(text: str, at: int, command: Command) -> tuple[str, int]:
     """Return the document that starts here as a quoted word, and where the script goes on."""
-    bare = re.sub(r"""['"\\]""", "", mark)
-    end = re.compile(rf"(?m)^{re.escape(bare)}$|\Z").search(text, at)
+    end = re.compile(rf"(?m)^{re.escape(command.last_line)}$|\Z").search(text, at)
     assert end is not None
     body = text[at : end.start()]
-    if bare != mark:
+    if command.last_line != command.mark:
         return shlex.quote(body), end.end()
     escapes = {'"': r"\"", r"\"": r"\\\""}
     return '"' + re.sub(r'\\.|"', lambda one: escapes.get(one[0], one[0]), body) + '"', end.end()
@@ -104,82 +151,26 @@ def _end_of_word(text: str, at: int) -> int:
     start = at
     while plain := _PLAIN.match(text, at):
         at = plain.end()
+        if len(plain[0]) >= _MOST_PARTS:
+            continue
         is_bracketed = text.startswith("(", at) and (at == start or text[at - 1] == "=")
         if not is_bracketed and not text.startswith(("'", '"', "`", "$"), at):
             break
-        at = _end_of_construct(text, at)
+        at = end_of_construct(text, at)
     return at
 
 
-def _end_of_construct(text: str, at: int) -> int:
+def end_of_construct(text: str, at: int) -> int:
     """Return the position after the quotes or brackets that open at ``at``."""
     opener = text[at : at + 2] if text[at] == "$" else text[at]
-    closers, at = [_CLOSERS[opener]], at + len(opener)
+    closers, inside = [_CLOSERS[opener]], at + len(opener)
+    at = inside
     while closers:
         if (found := _INSIDE[closers[-1]].search(text, at)) is None:
-            raise Unreadable
+            raise _Unclosed(inside - 1)
         at = found.end()
         if found[0] == closers[-1]:
             closers.pop()
         elif found[0] in _CLOSERS:
             closers.append(_CLOSERS[found[0]])
     return at
-
-
-@dataclass
-class Expander:
-    """Expands variables and removes quotes, with the help of whoever knows the values."""
-
-    variable: Callable[[str, str | None], str]
-    """A function from a name, and the default in ``${name:-default}``, to the value."""
-    output: Callable[[str], str]
-    """A function that gives what ``$(command)`` prints."""
-    spend: Callable[[int], None]
-    """A function that counts the characters of each step, and may raise `Unreadable`."""
-
-    def words(self, written: list[str]) -> list[str]:
-        made = (word for one in written for word in self._expanded(one).split(BETWEEN))
-        return [word.replace(_QUOTES, "") for word in made if word]
-
-    def value(self, written: str) -> str:
-        """Expand a word that is not split: an assignment's value, or a here-document."""
-        if written.startswith("("):
-            items = (word for one in commands(written[1:-1]) for word in one.words)
-            return BETWEEN.join(self.words(list(items)))
-        return self._expanded(written, splits=False).replace(_QUOTES, "").replace(BETWEEN, " ")
-
-    def _expanded(self, written: str, splits: bool = True) -> str:
-        at, is_quoted, made = 0, False, []
-        while piece := _PIECE.match(written, at):
-            text, start, at = piece[0], at, piece.end()
-            if text == '"':
-                text, is_quoted = _QUOTES, not is_quoted
-            elif text == "'" and not is_quoted:
-                at = _end_of_construct(written, start)
-                text = _QUOTES + written[start + 1 : at - 1]
-            elif text == "\\\n":
-                text = ""
-            elif text[0] == "\\" and (not is_quoted or text[1:] in '$`"\\'):
-                text = text[1:]
-            elif text[0] in "$`" and text != "$":
-                if text in _CLOSERS:
-                    at = _end_of_construct(written, start)
-                text = self._substituted(written[start:at])
-                if splits and not is_quoted:
-                    text = re.sub(r"\s+", BETWEEN, text)
-            self.spend(len(text))
-            made.append(text)
-        return "".join(made)
-
-    def _substituted(self, text: str) -> str:
-        if text.startswith("${"):
-            if (found := _BRACED.fullmatch(text[2:-1])) is None:
-                return UNKNOWN
-            value = self.variable(found[1], found[2] and self.value(found[2]))
-            return value.replace(BETWEEN, " ") if text.endswith("[*]}") else value
-        if text.startswith(("$(", "`")):
-            command = text.removeprefix("$")[1:-1]
-            if re.match(r"\s*cat\s*<<", command):
-                return self.value(next(commands(command)).stdin)
-            return self.output(command)
-        return self.variable(text[1:], None)
