@@ -1,5 +1,6 @@
 """For each fallback, the simpler cells that it can turn a cell into, and at what cost."""
 
+import functools
 from collections.abc import Iterator
 
 from distcompat.plan.cells import DTYPES, REDUCTIONS, UNCOALESCED, Cell, Collective, Kind, Op
@@ -55,8 +56,16 @@ def sums_in_halves(cell: Cell) -> bool:
     return cell.op is Op.AVG and cell.dtype in ("int64", "uint64")
 
 
-def rewrites(cell: Cell, may_divide_first: bool = False) -> Iterator[Rewrite]:
-    """Yield each fallback that can run this cell, with the cell that it calls and its cost."""
+@functools.cache
+def rewrites(cell: Cell, may_divide_first: bool = False) -> tuple[Rewrite, ...]:
+    """Return each fallback that can run this cell, with the cell that it calls and its cost.
+
+    The answer is cached, because an unlisted backend is planned again after each late probe.
+    """
+    return tuple(_rewrites(cell, may_divide_first))
+
+
+def _rewrites(cell: Cell, may_divide_first: bool) -> Iterator[Rewrite]:
     if may_divide_first and divides_first(cell):
         yield Fallback.AVG, cell._replace(op=Op.SUM), 2
     elif cell.collective is Collective.BARRIER:
