@@ -20,6 +20,7 @@ from distcompat.c10d import process_groups
 from distcompat.c10d.process_groups import Group
 from distcompat.environment.settings import Settings, read_settings
 from distcompat.errors import SettingsError, summarize
+from distcompat.faults.traits import traits_of
 from distcompat.groups.registry import Registry
 from distcompat.groups.state import GroupState
 from distcompat.integrations import mesh
@@ -207,7 +208,8 @@ class Installation:
             if self._watching:
                 stack.enter_context(self._watching.creating(request, name))
             is_the_world = process_groups.default_group() is None
-            if self.groups and is_the_world and process_groups.is_named_by_torch(name):
+            is_a_job = is_the_world and traits_of(request.backend).moves_data
+            if self.groups and is_a_job and process_groups.is_named_by_torch(name):
                 claims = self.groups.claims
                 stack.enter_context(claims.claiming(request.store, request.rank, request.size))
             yield

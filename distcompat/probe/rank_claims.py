@@ -44,6 +44,8 @@ class RankClaims:
             with contextlib.suppress(stores.StoreGoneError, RuntimeError):
                 self._open[threading.get_ident()] = _Claim(store, init, rank, size, self._warn)
         with self._ending_on_an_error():
+            if claim := self._open.get(threading.get_ident()):
+                claim.wait_until_made()
             yield
 
     @contextlib.contextmanager
@@ -84,6 +86,8 @@ class _Claim:
         self._has_failed = False
         self._is_made, self._is_over = threading.Event(), threading.Event()
         self._thread = daemon_threads.start("distcompat-claim", self._keep)
+
+    def wait_until_made(self) -> None:
         self._is_made.wait(_PATIENCE)
 
     def end(self, has_failed: bool) -> None:
@@ -114,11 +118,17 @@ class _Claim:
                     break
                 if self._finds_a_rival(key):
                     return
-            if self._has_failed and not self._finds_a_rival(key) and first != self._own:
+            if self._has_failed and not self._finds_a_rival(key) and self._may_still_run(first):
                 self._warn(
                     f"Rank {self._rank} was claimed earlier by {_who(first)}. If that is still "
                     f"running, two processes claim one rank. {_CURE}"
                 )
+
+    def _may_still_run(self, claim: str) -> bool:
+        """Whether a claim is another process's, unless that was on this host and has ended."""
+        _, _, pid, _, host = claim.split(" ", 4)
+        has_ended = host == socket.gethostname() and not os.path.exists(f"/proc/{pid}")
+        return claim != self._own and not has_ended
 
     def _finds_a_rival(self, key: str) -> bool:
         with contextlib.closing(self._address.connect()) as connection:

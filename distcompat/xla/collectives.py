@@ -108,7 +108,7 @@ def run(call: Call, using: Collectives) -> None:
     with torch.no_grad():
         values = _values(call, using)
     for output, value in zip(call.outputs, values, strict=False):
-        aliases.overwrite(output, value)
+        aliases.assign(output, value)
 
 
 def _values(call: Call, using: Collectives) -> list[Tensor]:
@@ -123,7 +123,7 @@ def _values(call: Call, using: Collectives) -> list[Tensor]:
             )
         case Collective.BROADCAST:
             received = using.broadcast(call.tensors[0], root)
-            aliases.overwrite(call.tensors[0], received)  # The root's graph must have it too.
+            aliases.assign(call.tensors[0], received)  # The root's graph must have it too.
             return []
         case Collective.REDUCE_SCATTER_TENSOR:
             return using.reduce_scatter([tensor.reshape(-1) for tensor in inputs])

@@ -159,7 +159,7 @@ class GroupPatch:
                 plain = _on_plain_tensors(call)
                 native(plain)
                 for output, result in zip(_written(call), _written(plain), strict=True):
-                    aliases.overwrite(output, result)
+                    aliases.assign(output, result)
                 return runtime.finished_work(call.outputs or call.inputs)
         shapes.check(call)
         collectives.run(call, self.using(group, call, context))

@@ -92,6 +92,17 @@ def test_a_claim_left_in_the_store_is_mentioned_only_if_the_init_fails(store, mo
     assert "distcompat-claim" not in [thread.name for thread in threading.enumerate()]
 
 
+@pytest.mark.stack_independent
+def test_the_claim_of_a_process_that_has_ended_is_not_mentioned(store, monkeypatch):
+    said = []
+    monkeypatch.setattr(rank_claims, "_PATIENCE", 60)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(os, "getpid", lambda: 1 << 30)  # Above any that Linux gives.
+        whole_init(RankClaims(said.append), store)
+    failing_init(RankClaims(said.append), store, int)
+    assert said == []
+
+
 @pytest.mark.parametrize("kind", ["file", "hash", "none"])
 def test_other_stores_let_the_init_through_and_a_file_is_still_removed(tmp_path, kind):
     stores = {"file": lambda: dist.FileStore(str(tmp_path / "store"), 1), "hash": dist.HashStore}

@@ -36,6 +36,9 @@ def through_aliases(rank):
     base = fresh()
     xm.all_reduce("sum", [base[7:].detach()])
     cases["detached"] = base, [9] * 7 + [36]
+    base = fresh()
+    xm.all_reduce("sum", [base.as_strided((1, 2), (2, 1), 6), base.view(2, 4).t()[0]])
+    cases["other views"] = base, [36, 9, 9, 9, 36, 9, 36, 36]
     with torch.inference_mode():
         base = fresh()
         xm.all_reduce("sum", [base[7:]])
@@ -81,7 +84,7 @@ def both(rank):
 @needs_replicas
 def test_aliases_are_written_and_an_inf_spoils_nothing_with_the_same_collectives_in_order():
     stale, spoiling, stock = run(both, 4, on=False)[0]
-    assert len(stale) == 5 and spoiling == list(stock) and {*map(len, stock.values())} == {2}
+    assert len(stale) == 6 and spoiling == list(stock) and {*map(len, stock.values())} == {2}
     assert run(both, 4) == [([], [], stock)] * 4
 
 
@@ -118,6 +121,13 @@ def as_on_stock(rank, size):
     }.items():
         xm.all_reduce("max", [view], pin_layout=False)
         found[name] = view + 0
+    found["strided"] = row(8).as_strided((2, 2), (4, 1))
+    dist.all_reduce(found["strided"])
+    base = row(4)
+    first, second = base[:2].expand(1, 2), base[2:]
+    dist.all_reduce(first)
+    dist.all_reduce(second)
+    found["siblings"] = torch.cat([first[0], second])
     found["gathered, then changed"] = gather(row(2).requires_grad_()).div_(4)
     outside = row(4)
     with torch.inference_mode():
@@ -143,7 +153,10 @@ def test_what_torch_xla_gets_right_stays_the_same():
 def aliases_on_one_device(rank):
     """The scale stands in for the other replicas."""
     xm, base, spread = xla(), on_device([1.0] * 8), on_device([1.0] * 8)
-    views = [base[6:], spread[:1].expand(4), spread[1:2].expand(2).detach()]
+    views = [base[6:], spread[:1].expand(4), spread[1:2].expand(2).detach(), spread[6:]]
+    views.append(on_device([1], torch.int32).expand(2).detach())
+    views.append(on_device([1.0] * 8)[:1].expand(4).chunk(2)[0])
+    views.append(on_device([1.0] * 8).chunk(8)[0].expand(2))
     for view in views:
         xm.all_reduce("sum", [view], 2.0)
     return [(tensor + 0).cpu().tolist() for tensor in (base, spread, *views)]
@@ -151,7 +164,7 @@ def aliases_on_one_device(rank):
 
 @needs_xla
 def test_a_view_reaches_its_base_unless_it_overlaps_itself():
-    env, views = {"XLA_ALWAYS_ALLREDUCE": "1"}, [[2] * 2, [2] * 4, [2] * 2]
+    env, views = {"XLA_ALWAYS_ALLREDUCE": "1"}, [[2] * 2, [2] * 4] + [[2] * 2] * 5
     stock, ours = (run(aliases_on_one_device, 1, on=on, env=env)[0] for on in (False, True))
     assert stock == [[1] * 8, [1] * 8, *views]
     assert ours == [[1] * 6 + [2] * 2, [1] * 8, *views]
