@@ -368,7 +368,9 @@ def test_ctrl_c_works_on_every_rank_that_waits(absent):
     assert run(interrupted, 3, absent, deadline=25) == [rank != absent or None for rank in range(3)]
 
 
-def one_is_slow(rank, slow):
+@pytest.mark.parametrize("slow", [1, 0])
+@on_ranks(2, deadline=40)
+def test_a_missing_rank_is_named_again_and_again_while_the_others_wait(rank, slow):
     store_consensus._LOOK_EVERY, store_consensus._FIRST_REMINDER = 0.1, 0.4
     log = captured_log()
     init(on=False)
@@ -380,14 +382,9 @@ def one_is_slow(rank, slow):
         handler.emit = lambda record: len(log) > 1 and store.set("reminded twice", "")
         logging.getLogger("distcompat").addHandler(handler)
     distcompat.install()
-    return premul_works(), {text.split(" to join")[0] for level, text in log if level == "WARNING"}
-
-
-@pytest.mark.parametrize(("slow", "speaker"), [(1, 0), (0, 1)])
-def test_a_missing_rank_is_named_again_and_again_while_the_others_wait(slow, speaker):
-    results = run(one_is_slow, 2, slow, deadline=40)
-    assert results[speaker] == (True, {f"distcompat: still waiting for rank {slow}"})
-    assert results[slow] == (True, set())
+    assert premul_works()
+    said = {text.split(" to join")[0] for level, text in log if level == "WARNING"}
+    assert said == (set() if rank == slow else {f"distcompat: still waiting for rank {slow}"})
 
 
 @needs_torch(2, 8)

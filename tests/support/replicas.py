@@ -41,6 +41,11 @@ def run(function, size, *args, on=True, fault=None, threads=True, env=None, dead
     return ranks.run(_main, 1, *request, env=variables, deadline=deadline + 10)[0]
 
 
+def on_replicas(size, **keywords):
+    """Decorate a test as `ranks.on_ranks` does. The keywords are those of this module's `run`."""
+    return ranks.on_ranks(size, run=run, **keywords)
+
+
 def _main(_, function, size, args, on, fault, threads, deadline):
     global _barrier, _store
     faulthandler.enable()
@@ -61,10 +66,11 @@ def _main(_, function, size, args, on, fault, threads, deadline):
         import distcompat.auto  # noqa: F401
 
     def replica():
+        rank = torch_xla._XLAC._xla_get_default_device_ordinal()
         try:
-            return function(torch_xla._XLAC._xla_get_default_device_ordinal(), *args)
+            return function(rank, *args)
         except BaseException:
-            traceback.print_exc()
+            print(f"replica {rank} of {size} failed:\n{traceback.format_exc()}", file=sys.stderr)
             os._exit(1)  # The other threads may be waiting inside XLA.
 
     if threads:

@@ -175,7 +175,7 @@ def bad_calls(rank):
             call()
 
 
-def everything(rank):
+def everything(rank, wrong):
     bad_calls(rank)
     assert compiles() == 1, "the probe is one graph"
     replicas.values()
@@ -185,9 +185,13 @@ def everything(rank):
         for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
     ]
     assert found.verdict("collective_permute").status == "untested"
-    outcomes = every_all_reduce(rank, 4), trained(rank), other_collectives(rank), broadcasts(rank)
+    assert every_all_reduce(rank, 4) == []
+    assert trained(rank) == 0
+    assert other_collectives(rank) == []
+    assert broadcasts(rank)
     verdicts.append(distcompat.capabilities().verdict("collective_permute").status)
-    return outcomes, verdicts, distcompat.report().warnings
+    assert verdicts == ["wrong"] * wrong + ["native"] * (5 - wrong)
+    assert distcompat.report().warnings == ()
 
 
 @needs_replicas
@@ -195,8 +199,7 @@ def everything(rank):
     ("fault", "wrong"), [("", 0), ("dropped", 1), (EVERY_FAULT, 5)], ids=["stock", "dropped", "all"]
 )
 def test_every_collective_on_four_replicas(fault, wrong):
-    verdicts = ["wrong"] * wrong + ["native"] * (5 - wrong)
-    assert run(everything, 4, fault=fault) == [(([], 0, [], True), verdicts, ())] * 4
+    run(everything, 4, wrong, fault=fault)
 
 
 @needs_replicas

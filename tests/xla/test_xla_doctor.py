@@ -114,7 +114,6 @@ def with_no_report(rank):
 
 
 @needs_replicas
-@pytest.mark.stacks()
 def test_a_report_that_cannot_be_read_raises_on_every_replica(tmp_path):
     run(with_no_report, 4, env={"DISTCOMPAT_FROM": str(tmp_path / "none.json")})
 

@@ -80,7 +80,9 @@ def test_when_graphs_are_only_compiled_the_catalogue_gives_those_of_the_real_run
     check_expanded(*real[0])
 
 
-def lists_in_hlo(rank):
+@needs_xla
+@replicas.on_replicas(1, threads=False, env={"XLA_ALWAYS_ALLREDUCE": "1"})
+def test_a_list_is_one_collective_for_each_dtype(rank):
     import torch_xla
 
     xm = xla()
@@ -105,27 +107,23 @@ def lists_in_hlo(rank):
         lines = re.findall(r".* (?:all-gather|reduce-scatter|all-reduce)\(.*", hlo(*results))
         assert len(lines) == 2, name
         assert all("replica_groups={{0,2},{3,1}}" in line for line in lines)
-    return True
-
-
-@needs_xla
-def test_a_list_is_one_collective_for_each_dtype():
-    assert run(lists_in_hlo, 1, threads=False, env={"XLA_ALWAYS_ALLREDUCE": "1"}) == [True]
 
 
 def stock_lists(rank):
     with pytest.raises((TypeError, AttributeError)):
         xla().reduce_scatter("sum", [on_device([1, 2])], 1, 0, 2, CROSSED)
-    return hasattr(xla(), "reduce_scatter_bucketized")
+    assert not hasattr(xla(), "reduce_scatter_bucketized")
 
 
 @pytest.mark.skipif(replicas.VERSION != "2.1", reason="needs torch_xla 2.1")
 def test_torch_xla_2_1_has_no_lists_and_gets_expanded_groups_on_a_bad_compiler(tmp_path):
-    assert run(stock_lists, 1, on=False, threads=False) == [False]
+    run(stock_lists, 1, on=False, threads=False)
     check_expanded(*run(expanded, 4, env=neuron(tmp_path), threads=False)[0])
 
 
-def one_replica(rank):
+@needs_xla
+@replicas.on_replicas(1, threads=False)
+def test_one_replica_keeps_its_scale_and_its_world_size_is_not_cached(rank):
     import torch_xla.core.xla_model as xm
     import torch_xla.runtime as xr
 
@@ -137,12 +135,8 @@ def one_replica(rank):
     patched = xm.all_reduce
     distcompat.uninstall()
     assert xm.all_reduce is patched.__wrapped__
-    return scaled.tolist(), xm.all_reduce("sum", on_device([3.0]), scale=0.5).tolist()
-
-
-@needs_xla
-def test_one_replica_keeps_its_scale_and_its_world_size_is_not_cached():
-    assert run(one_replica, 1, threads=False) == [([1.5], [3])]
+    assert scaled.tolist() == [1.5]
+    assert xm.all_reduce("sum", on_device([3.0]), scale=0.5).tolist() == [3]
 
 
 def imported_earlier(rank):

@@ -170,13 +170,14 @@ def every_group(rank):
         dist.all_reduce(on_device([1], torch.int32), premul(0.5))
     with pytest.raises(distcompat.UnsupportedError, match="equal parts"):
         dist.all_to_all_single(on_device([0] * 4), on_device([0] * 4), [2, 0, 1, 1], [2, 0, 1, 1])
-    return wrong, distcompat.report().warnings
+    assert wrong == []
+    assert distcompat.report().warnings == ()
 
 
 @needs_replicas
 @pytest.mark.parametrize("fault", ["", EVERY_FAULT], ids=["stock", "faulty"])
 def test_every_collective_on_the_world_a_mesh_and_irregular_groups(fault):
-    assert run(every_group, 4, on="first" if fault else True, fault=fault) == [([], ())] * 4
+    run(every_group, 4, on="first" if fault else True, fault=fault)
 
 
 def world_graph_and_stock_faults(rank):
@@ -236,7 +237,9 @@ def test_send_in_a_subgroup_goes_to_the_right_replica():
     assert run(peers, 4, fault="backwards")[1] == [[[1, 3]]]
 
 
-def old_release(rank):
+@pytest.mark.skipif(replicas.VERSION != "2.1", reason="needs torch_xla 2.1")
+@replicas.on_replicas(4, threads=False)
+def test_torch_xla_2_1_gets_the_missing_ops_and_keeps_a_functional_calls_group(rank):
     import torch_xla.distributed.xla_backend  # noqa: F401
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -250,12 +253,7 @@ def old_release(rank):
     distcompat.uninstall()
     with pytest.raises(ValueError, match="Invalid reduce op"):
         dist.all_reduce(on_device([1.0]), AVG, group)
-    return text.count("replica_groups={{0,2},{1,3}}"), text.count("replica_groups=")
-
-
-@pytest.mark.skipif(replicas.VERSION != "2.1", reason="needs torch_xla 2.1")
-def test_torch_xla_2_1_gets_the_missing_ops_and_keeps_a_functional_calls_group():
-    assert run(old_release, 4, threads=False) == [(3, 3)]
+    assert text.count("replica_groups={{0,2},{1,3}}") == text.count("replica_groups=") == 3
 
 
 @pytest.mark.stack_independent
@@ -279,26 +277,22 @@ def test_every_member_of_a_list_of_groups_completes_its_own_to_the_same_list():
     assert among(created, 3, 4) == created[:4]
 
 
-def cache_after_init(rank, folder):
+@needs_replicas
+@replicas.on_replicas(4, fault="dropped")
+def test_nothing_is_compiled_at_init_and_no_permute_for_a_job_that_makes_none(rank, tmp_path):
     import torch_xla.runtime
 
     replicas.init(rank, 4)
     group, members = subgroup(rank, [[0, 2], [1, 3]])
     assert compiles() == 0
     if replicas._barrier.wait() == 0:
-        torch_xla.runtime.initialize_cache(str(folder), readonly=True)
+        torch_xla.runtime.initialize_cache(str(tmp_path), readonly=True)
     replicas._barrier.wait()
     dist.all_reduce(tensor := on_device([float(rank)]), group=group)
     verdict = distcompat.capabilities(group).verdict
-    statuses = verdict("all_reduce", trait="subgroup").status, verdict("collective_permute").status
-    return values(tensor) == [[sum(members)]], statuses
-
-
-@needs_replicas
-def test_nothing_is_compiled_at_init_and_no_permute_for_a_job_that_makes_none(tmp_path):
-    assert (
-        run(cache_after_init, 4, tmp_path, fault="dropped") == [(True, ("wrong", "untested"))] * 4
-    )
+    assert verdict("all_reduce", trait="subgroup").status == "wrong"
+    assert verdict("collective_permute").status == "untested"
+    assert values(tensor) == [[sum(members)]]
 
 
 def only_one_group_calls(rank):
