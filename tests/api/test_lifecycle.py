@@ -225,6 +225,7 @@ assert "ProcessGroup.allreduce" in distcompat.report().patches
 """
 
 
+@pytest.mark.slow
 def test_setting_a_dropped_patch_again_touches_no_freed_memory():
     ((code, output),) = run_script(["-c", SPIED_ON], 1, env={"PYTHONMALLOC": "debug"})
     assert code == 0, output

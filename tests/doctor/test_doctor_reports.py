@@ -243,6 +243,7 @@ def test_the_reproducer_repeats_enough_for_a_rare_fault(doctor):
     assert "no wrong result" in doctor(report(), "--reproducer")[1]
 
 
+@pytest.mark.slow
 def test_a_reproducer_of_any_call_passes_where_the_call_is_right(doctor):
     verdicts = []
     for name in reproducer.COLLECTIVES:

@@ -16,7 +16,9 @@ import distcompat
 
 pytestmark = on_device.any_accelerator
 
-VENDORS = ["xccl 2.10"] if on_device.REAL_DEVICE else ["rccl healthy", "xccl 2.10", "unlisted"]
+VENDORS = ["xccl 2.10"]
+if not on_device.REAL_DEVICE:
+    VENDORS += [pytest.param(name, marks=pytest.mark.slow) for name in ("rccl healthy", "unlisted")]
 
 
 def every_call(rank, vendor):

@@ -120,7 +120,12 @@ def on_the_accelerator(rank, on, seeds, name, blocks, dialect):
 
 @marked(on_device.simulated)
 @pytest.mark.parametrize(
-    ("name", "blocks"), [("xccl", False), ("unlisted", False), ("ucc", True), ("unlisted", True)]
+    ("name", "blocks"),
+    [
+        ("xccl", False),
+        ("ucc", True),
+        *(pytest.param("unlisted", blocks, marks=pytest.mark.slow) for blocks in (False, True)),
+    ],
 )
 def test_on_the_test_accelerator_with_xccls_order(name, blocks):
     fallbacks = ["avg", "premul_sum", "widen", "contiguous"]

@@ -210,7 +210,11 @@ def stock_program(rank, vendor, mode, seed):
 
 @pytest.mark.parametrize(
     "vendor",
-    ["", *(pytest.param(name, marks=on_device.simulated) for name in ("rccl healthy", "unlisted"))],
+    [
+        "",
+        pytest.param("rccl healthy", marks=on_device.simulated),
+        pytest.param("unlisted", marks=[*on_device.simulated, pytest.mark.slow]),
+    ],
 )
 def test_random_programs_give_stocks_results_on_groups_made_in_every_way(vendor):
     off, first, later = (

@@ -95,13 +95,13 @@ def on_a_stand_in(rank, name):
     return failures(case for case in cases if case.collective != "send" or case.mode == "sync")
 
 
-ON_EVERY_STACK = ("sum_only", "only_all_reduce")
+MARKS = {"sum_only": [], "only_all_reduce": [pytest.mark.slow]}
 ON_ONE_STACK = [pytest.mark.stack_independent, pytest.mark.slow]
 
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[] if name in ON_EVERY_STACK else ON_ONE_STACK) for name in BACKENDS],
+    [pytest.param(name, marks=MARKS.get(name, ON_ONE_STACK)) for name in BACKENDS],
 )
 def test_a_backend_in_no_table_is_probed_and_repaired(name):
     assert not listing(run(on_a_stand_in, 3, name))

@@ -105,6 +105,7 @@ dist.init_process_group("gloo")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.stack_independent
 def test_rank_0_is_named_when_it_lacks_the_import_and_takes_the_store_with_it():
     _, (code, output) = run_script(["-c", HOST_LEAVES], 2, deadline=60)

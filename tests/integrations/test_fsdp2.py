@@ -32,10 +32,10 @@ def every_setting(rank, kind, shape):
     ("kind", "shape"),
     [
         ("shard", (2,)),
-        pytest.param("shard", (3,), marks=pytest.mark.stacks()),
+        pytest.param("shard", (3,), marks=[pytest.mark.stacks(), pytest.mark.slow]),
         ("shard", (1,)),
         ("shard", (2, 2)),
-        ("shard", (4, 1)),
+        pytest.param("shard", (4, 1), marks=pytest.mark.slow),
         pytest.param("replicate", (2,), marks=needs_torch(2, 9)),
     ],
     ids=str,

@@ -37,6 +37,7 @@ def test_verifying_every_call_changes_nothing(trained):
     assert re.search(r"Verified: ([1-9]\d+) of \1 calls checked, \1 found right", ours[0][1])
 
 
+@pytest.mark.slow
 @pytest.mark.stack_independent
 def test_the_plugin_imports_without_torchtitan():
     script = "import distcompat.torchtitan; assert distcompat.report().installed"

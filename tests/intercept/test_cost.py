@@ -131,12 +131,14 @@ dist.all_reduce(torch.ones(1))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.stack_independent
 def test_the_probe_is_loaded_at_init_and_a_job_survives_a_torch_that_it_cannot_import():
     for code, output in run_script(["-c", LIGHT, "del torch._C._distributed_c10d.Work"], 2):
         assert code == 0 and "Nothing is repaired on torch" in output, output
 
 
+@pytest.mark.slow
 @pytest.mark.stack_independent
 def test_a_broken_install_raises_instead_of_running_unrepaired():
     ((code, output),) = run_script(["-c", LIGHT, "sys.modules['packaging.version'] = None"], 1)

@@ -23,7 +23,7 @@ import distcompat
 from distcompat.api import install
 
 TARGETS = [
-    pytest.param(("gloo", "cpu"), marks=pytest.mark.stack_independent),
+    pytest.param(("gloo", "cpu"), marks=[pytest.mark.stack_independent, pytest.mark.slow]),
     ("ccl", "cpu"),
     ("nccl", "cuda"),
     ("xccl", "xpu"),
