@@ -1,1 +1,5 @@
-"""What is put in the place of torch's methods and kernels, and the ledger that undoes it."""
+"""The wrappers that replace torch's methods and kernels, and the ledger that undoes them.
+
+A call on a process group enters through `methods`, and a functional collective through
+`functional`. `decision` chooses whether it needs a fallback, and `calls` then runs it.
+"""

@@ -1,4 +1,7 @@
-"""torch_npu's own ``gather`` and ``batch_isend_irecv``, which call the backend past its group."""
+"""Intercepts torch_npu's ``gather`` and ``batch_isend_irecv``, which bypass the process group.
+
+Those call the backend object directly, so the wrappers on the group's methods never see them.
+"""
 
 import functools
 from collections.abc import Callable
@@ -16,6 +19,8 @@ _REASON = "torch_npu calls it in the place of the group's method"
 
 
 def patch(ledger: Ledger, registry: Registry, group: Group, device_type: str) -> None:
+    """Wrap the methods of the group's backend class, if that is torch_npu's."""
+
     def owner(backend: Any) -> tuple[Group, GroupState] | None:
         for live in process_groups.live_groups():
             if _backend_of(live, device_type) is backend and (state := registry.state_of(live)):
@@ -23,13 +28,19 @@ def patch(ledger: Ledger, registry: Registry, group: Group, device_type: str) ->
         return None
 
     def through_the_group(name: str, original: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
-        """The group reaches its backend from C++, and so does not come back here."""
+        """Redirect a call on the backend to the same method of its group.
+
+        The group calls its backend from C++, so the call does not come back here.
+        """
         if found := owner(backend):
             return getattr(found[0], name)(*args, **kwargs)
         return original(backend, *args, **kwargs)
 
     def batch(original: Any, backend: Any, ops: Any, tensors: Any, peers: Any) -> Any:
-        """The group has no such method, so the batch only takes its place in the order."""
+        """Run the batch natively, in order with the group's other calls.
+
+        The group has no such method to redirect it to.
+        """
         native = functools.partial(original, backend, ops, tensors, peers)
         found = owner(backend)
         order = found and found[1].orders.get(device_type)
@@ -51,6 +62,6 @@ def _backend_of(group: Group, device_type: str) -> Any:
 
 
 def _wrap(ledger: Ledger, cls: type, name: str, around: Callable[..., Any]) -> None:
-    """The class may only inherit the method."""
+    """Replace a method that the class may only inherit, which `Ledger.wrap` cannot do."""
     method = getattr(cls, name)
     ledger.replace(cls, name, _REASON, lambda *_: lambda *args, **kw: around(method, *args, **kw))

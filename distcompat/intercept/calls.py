@@ -1,7 +1,7 @@
-"""The three routes of a call: native, repaired, or staged through another device.
+"""Runs a call in one of three ways: natively, by a fallback, or staged through another device.
 
-Every call that is not known to be native comes to `Calls.run`, from a method or from a functional
-collective. So does every call that is checked.
+Every call that is not already known to be native comes to `Calls.run`, whether from a group's
+method or from a functional collective. So does every call that verification checks.
 """
 
 import collections
@@ -36,8 +36,10 @@ CPP_DROPS_WORKS = (release(torch.__version__) or (3,)) < (2, 8)
 
 
 class Calls:
+    """Runs the intercepted calls of all groups."""
+
     def __init__(self, send: Callable[..., Pending], registry: Registry) -> None:
-        """``send`` hands a call to the backend, below the wrappers."""
+        """``send`` hands a call to the backend, bypassing the wrappers."""
         self._send = send
         self._registry = registry
 
@@ -52,7 +54,11 @@ class Calls:
         kwargs: dict[str, Any],
         kind: Hashable = None,
     ) -> Any:
-        """Make the call of a group's method. ``kind``: its key, if its tensors are plain."""
+        """Parse the arguments of a group's method, and run the call.
+
+        ``kind`` is the key under which to cache a decision to run natively. It is None unless the
+        tensors are plain (see `plain`).
+        """
         stock = functools.partial(native, *args, **kwargs)
         parsed = arguments.parse(collective, name, state.place_in(group), args, kwargs)
         if parsed is None:
@@ -71,7 +77,10 @@ class Calls:
         stock: Callable[[], Any] | None = None,
         kind: Hashable = None,
     ) -> Any:
-        """Make a call, and return its Work. ``stock`` makes it as the script gave it."""
+        """Decide how to run a call, start it, and return its Work.
+
+        ``stock`` makes the call exactly as the script gave it, and is used if no repair is needed.
+        """
         own, target, is_async = call, None, spelling.is_async(options)
         if call.collective is not Collective.BARRIER:
             target = other_devices.target(self._registry, group, state, call.device.type)
@@ -111,7 +120,7 @@ class Calls:
         decision: Decision,
         check: Check | None,
     ) -> Pending:
-        """Run the steps before, and hand the backend its calls."""
+        """Run the fallback's steps before the collective, and hand the backend its calls."""
         if decision.repair.has_step_before or check is not None:
             _wait_for_earlier_calls(decision.order, call.device, call)
         elif decision.order is not None:
@@ -125,13 +134,15 @@ class Calls:
         return pending
 
     def _sender(self, group: Group, state: GroupState, device: torch.device, like: Any) -> Send:
+        """Return the function by which a fallback hands its calls to the backend."""
         traits, is_batched = state.plans[device.type].traits, state.batch is not None
         never_blocks = spelling.is_async(like) and finish.runs_steps_in_callbacks(traits, device)
         most = NO_LIMIT if is_batched or never_blocks else traits.most_in_flight
 
         def send(own: Call) -> Pending:
             if work_registry.takes_eager_calls() and not is_batched:
-                with work_registry.without_eager_calls():  # The whole call's Work goes there.
+                # Only the Work of the whole call is registered for wait_tensor, in `_finish`.
+                with work_registry.without_eager_calls():
                     sent = self._send(group, own, like)
             else:
                 sent = self._send(group, own, like)
@@ -150,10 +161,15 @@ class Calls:
         is_async: bool,
         check: Check | None,
     ) -> Any:
-        """See to the steps after, and return the Work. ``own`` has the script's tensors."""
+        """Run or schedule the steps after the collective, and return the call's Work.
+
+        ``own`` has the script's tensors, which differ from those sent if the call is staged. Inside
+        a coalesced batch, the steps are left for `end_batch`.
+        """
         is_p2p = own.collective in POINT_TO_POINT
         started = Started(pending, own.outputs or own.inputs, device, own.device, is_async, is_p2p)
-        if pending.works:  # As a backend with a Work does, keep the tensors until they are used.
+        # Keep the tensors' memory from being reused too early, as a backend's own Work does.
+        if pending.works:
             layout.record_stream(own.tensors, device)
         if state.batch is not None:
             state.batch.repaired.append(started)
@@ -177,7 +193,10 @@ class Calls:
         given: list[Any],
         stock: Callable[[], Any],
     ) -> Any:
-        """Make a call natively whose arguments cannot be read. The other members' may be plain."""
+        """Run a call natively whose arguments cannot be parsed.
+
+        The other ranks' arguments may be plain, so this rank must still probe and count with them.
+        """
         found = arguments.foreign_cell(collective, given)
         if found is None:
             return stock()
@@ -193,6 +212,7 @@ class Calls:
     def start_batch(
         self, group: Group, state: GroupState, native: Any, args: tuple[Any, ...], kwargs: Any
     ) -> Any:
+        """Run ``_start_coalescing``, and begin to collect the batch's repaired calls."""
         result = native(*_batch_device(group, state, args), **kwargs)
         state.batch = Batch()
         for order in state.orders.values():
@@ -202,7 +222,10 @@ class Calls:
     def end_batch(
         self, group: Group, state: GroupState, native: Any, args: tuple[Any, ...], kwargs: Any
     ) -> Any:
-        """The backend starts the batch's calls only now, so their steps after come now too."""
+        """Run ``_end_coalescing``, and then the remaining steps of the batch's repaired calls.
+
+        The backend starts the batch's calls only now, so those steps could not run earlier.
+        """
         batch, state.batch, work = state.batch or Batch(), None, None
         try:
             work = native(*_batch_device(group, state, args), **kwargs)
@@ -211,7 +234,8 @@ class Calls:
                 order.end_batch(work)
         if any(started.pending.steps for started in batch.repaired):
             work = conclude(group, state, _as_one(batch.repaired, work), "batches", is_batch=True)
-        if batch.has_counted_calls:  # Not one of sends and recvs, which others need not make.
+        # A batch of only sends and recvs is left out, because other ranks need not make it.
+        if batch.has_counted_calls:
             verifying.after_batch(self._send, group, state)
         return work
 
@@ -219,7 +243,7 @@ class Calls:
 def conclude(
     group: Group, state: GroupState, started: Started, peer: Hashable, is_batch: bool = False
 ) -> RepairedWork:
-    """Return the Work of what the backend has started, and put it in the group's order."""
+    """Return the Work for calls that the backend has started, and add it to the group's order."""
     order = state.order_for(started.own_device, started.device)
     if started.is_p2p and not is_batch and order is not None and not order.orders_sends:
         order = None
@@ -234,6 +258,7 @@ def _natively(
     stock: Callable[[], Any],
     given: list[Any],
 ) -> Any:
+    """Make the script's own call, in order with the group's earlier repaired calls."""
     if decision.order is None:
         return stock()
     is_p2p = collective in POINT_TO_POINT
@@ -241,13 +266,16 @@ def _natively(
 
 
 def _wait_for_earlier_calls(order: Order | None, device: torch.device, call: Call) -> None:
-    """Not before a send or a recv that the backend itself would run beside those calls."""
+    """Wait for the group's earlier async calls, before a step reads this call's tensors.
+
+    A send or recv does not wait if the backend itself would run it alongside those calls.
+    """
     if order is not None and (order.covers_sends or call.collective not in POINT_TO_POINT):
         order.wait(device)
 
 
 def _as_one(repaired: list[Started], work: Any) -> Started:
-    """Join a batch's calls. ``work`` is the backend's own for them all, if it has given one."""
+    """Merge a batch's repaired calls. ``work`` is the backend's Work for the batch, or None."""
     pending = Pending()
     for started in repaired:
         pending.absorb(started.pending)
@@ -263,11 +291,13 @@ def _as_one(repaired: list[Started], work: Any) -> Started:
 
 
 def _batch_device(group: Group, state: GroupState, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Replace the batch's device argument by the staging device, if its tensors are staged."""
     kind = args and other_devices.target_type(group, state, torch.device(args[0]).type)
     return (torch.device(kind), *args[1:]) if kind else args
 
 
 def _let_wait_tensor_finish(work: RepairedWork, outputs: list[Tensor]) -> None:
+    """Register a repaired call's Work, so that ``wait_tensor`` on an output waits for it."""
     for tensor in outputs:
         work_registry.register(tensor, work)
     # As a native wait does, take it out of the registry again.
@@ -275,6 +305,7 @@ def _let_wait_tensor_finish(work: RepairedWork, outputs: list[Tensor]) -> None:
 
 
 def _prepare_barrier(group: Group, state: GroupState, call: Call, options: Any) -> None:
+    """Wait for the group's staged calls, and choose the device that the barrier runs on."""
     for kind, order in state.orders.items():
         if kind not in state.plans:  # A peer that passes the barrier may rely on a staged result.
             order.wait(torch.device("cpu"))
@@ -286,7 +317,10 @@ def _prepare_barrier(group: Group, state: GroupState, call: Call, options: Any) 
 
 
 def _barrier_device(state: GroupState, options: Any) -> torch.device:
-    """The meta device where the barrier is an accelerator's, but this rank has not said which."""
+    """Return the device that a barrier runs on.
+
+    Return the meta device if that is an accelerator, but this rank has not said which.
+    """
     named: torch.device | None = getattr(options, "device", None)
     indices = getattr(options, "device_ids", None)
     if len(state.backends) == 1:

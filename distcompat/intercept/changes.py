@@ -1,4 +1,4 @@
-"""The hooks that see a group's members change, or a new group come from an old one.
+"""Hooks the calls that change a group's ranks, or that make a new group from an old one.
 
 None of these goes through ``_new_process_group_helper``, so `creation` does not see them.
 """
@@ -22,21 +22,21 @@ _REASON = "to keep repairing a group whose members change"
 
 
 class Narrowing(NamedTuple):
-    """A shrink or a split: the new group has only members of its parent."""
+    """A shrink or a split, after which the new group has only ranks of its parent."""
 
     parent: Group
     kept: list[int]
-    """The parent's rank of each member."""
+    """For each rank of the new group, its rank in the parent."""
     timeout: timedelta | None = None
     ends_parent: bool = False
 
 
 class Regrouping(NamedTuple):
-    """A reconfiguration or a merge: members may join that the parent never had."""
+    """A reconfiguration or a merge, in which ranks may join that the parent never had."""
 
     parent: Group
     store: Any
-    """Where the members meet, under a prefix that is this change's own. None if there is none."""
+    """The store where the ranks meet, under a prefix that is unique to this change, or None."""
 
 
 Change = Narrowing | Regrouping
@@ -45,8 +45,10 @@ Change = Narrowing | Regrouping
 def hook_changes(
     ledger: Ledger, changing: Callable[[Change], None], changed: Callable[[Group, Change], None]
 ) -> None:
-    """Call ``changing`` as a change begins, and ``changed`` on each member of the group that it
-    gives. After a reconfiguration, that is the parent itself.
+    """Hook shrinking, splitting, merging and reconfiguring a group.
+
+    ``changing`` is called as a change begins. ``changed`` is called on each rank of the resulting
+    group, which after a reconfiguration is the parent itself.
     """
 
     def make(change: Change, native: Callable[[], Any]) -> Any:
@@ -72,7 +74,10 @@ def hook_changes(
 
 
 class _Hook:
-    """A method for plain groups only. In a subclass, pybind would take it for an override."""
+    """Replaces a method on plain ``ProcessGroup`` objects only.
+
+    A subclass gets the original, because pybind would take the replacement for an override.
+    """
 
     def __init__(
         self, read: Callable[..., Change], make: Callable[..., Any], original: Any, patch: Patch
@@ -96,7 +101,7 @@ class _Hook:
         try:
             change = self._read(group, *args, **kwargs)
         except (TypeError, AttributeError):
-            return native()  # It will say what is wrong with the arguments.
+            return native()  # torch will say what is wrong with the arguments.
         return self._make(change, native)
 
 
@@ -109,7 +114,10 @@ def _merge(parent: Group, store: Any, *_: Any, **__: Any) -> Change:
 
 
 def _reconfigure(parent: Group, opts: Any) -> Change:
-    """Two parts of a job may each go on, so the handles tell them apart."""
+    """Describe a reconfiguration.
+
+    A job may break into two parts that both go on, so the store's prefix includes the handles.
+    """
     store = None
     if process_groups.is_registered(parent):
         digest = hashlib.sha256(repr(sorted(opts.handles)).encode()).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""Noticing a collective that a newer torch has added, which would be left unrepaired."""
+"""Detects collectives that a newer torch has added, which would be left unrepaired."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ LEFT_ALONE = {
     "_c10d_functional::irecv": "it is out of reach",
     "_c10d_functional::batch_p2p_ops": "it is out of reach",
 }
-"""What looks like a collective and is not wrapped, with the reason."""
+"""The methods and ops that look like collectives and are not wrapped, each with the reason."""
 
 _NAMED_SO = re.compile(r"reduce|gather|scatter|broadcast|all_?to_?all|send|recv|barrier|permute")
 _RETURNS_A_WORK = re.compile(r"-> (?:[\w.:]+[.:])?Work\b")
@@ -30,6 +30,7 @@ def unknown() -> list[str]:
 
 
 def _methods() -> Iterator[str]:
+    """Yield the ``ProcessGroup`` methods that are named like a collective or return a Work."""
     for name, member in vars(dist.ProcessGroup).items():
         signature = str(getattr(member, "__doc__", ""))
         is_method = callable(member) and not isinstance(member, type)
@@ -38,7 +39,7 @@ def _methods() -> Iterator[str]:
 
 
 def _functional_ops() -> Iterator[str]:
-    """Those that take a group."""
+    """Yield the functional ops that take a group."""
     for qualified in torch._C._dispatch_get_all_op_names():
         if qualified.startswith("_c10d_functional"):
             name = qualified.partition(".")[0]

@@ -1,4 +1,4 @@
-"""The hooks that see each group being created."""
+"""Hooks the creation and destruction of process groups."""
 
 import inspect
 import threading
@@ -18,12 +18,12 @@ _c10d: Any = dist.distributed_c10d
 
 
 class Request(NamedTuple):
-    """What torch asks of ``_new_process_group_helper``."""
+    """The arguments that torch passes to ``_new_process_group_helper``."""
 
     size: int
     rank: int | None
     ranks: list[int]
-    """Empty for the default group."""
+    """The group's global ranks. Empty for the default group."""
     backend: str
     store: Any
     options: Any
@@ -36,6 +36,7 @@ class Request(NamedTuple):
 def _as_chosen(
     choose: Callable[[Request], Request], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any], str]:
+    """Let ``choose`` change the helper's arguments. Return the new ones, and its advice."""
     options = "pg_options" if "pg_options" in kwargs else "backend_options"  # From torch 2.6.
     names = options, "device_id", "timeout"
     chosen = choose(Request._make([*args[:5], *map(kwargs.get, names), ""]))
@@ -51,12 +52,16 @@ def hook_creation(
     created: Callable[[Group, timedelta | None], None],
     creating: Callable[[Request, str], AbstractContextManager[None]],
 ) -> bool:
-    """Call ``choose`` on every rank as ``init_process_group`` or ``new_group`` begins, and
-    ``created`` on each member as it ends, with the group's timeout. The backends are made inside
-    ``creating``, which is given torch's name for the group.
+    """Hook ``init_process_group`` and ``new_group``. Return False if this torch does not allow it.
 
-    Those two cannot be wrapped themselves: ``init_device_mesh`` and many scripts hold earlier
-    references to them. Both call the functions hooked here. False if this torch lacks them.
+    - ``choose`` is called on every rank as the creation begins, and may change the request.
+    - ``creating`` gets torch's name for the group, and returns a context in which the backends are
+      made.
+    - ``created`` is called on each rank of the group as the creation ends, with the group's
+      timeout.
+
+    Those two functions cannot be wrapped themselves, because ``init_device_mesh`` and many scripts
+    hold earlier references to them. So two private functions that both call are wrapped instead.
     """
     helper = getattr(_c10d, "_new_process_group_helper", None)
     if helper is None or not hasattr(_c10d, "_is_barrier_after_init"):
@@ -71,7 +76,8 @@ def hook_creation(
             args, kwargs, advice = _as_chosen(choose, args, kwargs)
             name = args[5] if len(args) > 5 else kwargs.get("group_name")
             around = creating(Request._make([*args[:5], None, None, None, ""]), str(name))
-        before = set(live_groups()) if kwargs.get("pg_tag") else ()  # A tag may name one of those.
+        # With a tag, the helper may return a group that exists already.
+        before = set(live_groups()) if kwargs.get("pg_tag") else ()
         try:
             with around:
                 result = original(*args, **kwargs)
@@ -83,11 +89,12 @@ def hook_creation(
             given = signature.bind_partial(*args, **kwargs).arguments
             given.update(given.pop("kwargs", {}))  # Under another library's wrapper.
             if result[0] not in before:
-                made_by_hand.add(result[0])  # Until it is announced.
+                made_by_hand.add(result[0])  # It counts as made by hand unless `announce` follows.
             latest.creation = weakref.ref(result[0]), given.get("timeout")
         return result
 
     def announce(original: Callable[[], int]) -> int:
+        """Report the new group. torch calls ``_is_barrier_after_init`` once it is registered."""
         remembered, latest.creation = getattr(latest, "creation", None), None
         if remembered is not None and is_registered(group := remembered[0]()):
             made_by_hand.discard(group)
@@ -95,7 +102,8 @@ def hook_creation(
         return original()
 
     def default_timeout(original: Callable[[str], timedelta], backend: str) -> timedelta:
-        return original("gloo" if backend == "nccl" else backend)  # The same, without its warning.
+        # gloo gives the same timeout, without torch's warning that nccl is missing.
+        return original("gloo" if backend == "nccl" else backend)
 
     if not dist.is_nccl_available() and hasattr(_c10d, "_get_default_timeout"):
         ledger.wrap(_c10d, "_get_default_timeout", "this build has no nccl", default_timeout)
@@ -106,6 +114,7 @@ def hook_creation(
 
 
 def hook_destruction(ledger: Ledger, reason: str, around: Callable[..., Any]) -> None:
+    """Wrap ``destroy_process_group``, also where a module has already imported it by name."""
     name = "destroy_process_group"
     if (_c10d, name) not in ledger:
         ledger.wrap(_c10d, name, reason, around)

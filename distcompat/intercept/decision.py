@@ -1,4 +1,4 @@
-"""The one decision about a call: whether it needs a fallback on its group, and which."""
+"""Decides whether a call needs a fallback on its group, and which one."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 WRITES_OUTSIDE_INFERENCE = BY_ID["gloo-inference-mode"].may_affect(
     Situation("gloo", "cpu", {Component.TORCH: torch.__version__})
 )
+"""Whether this torch's gloo fails to write to inference tensors (gloo-inference-mode)."""
 
 _COPIED_INTO = (
     *(Collective.ALL_GATHER, Collective.ALL_GATHER_COALESCED),
@@ -35,20 +36,22 @@ _COPIED_INTO = (
 
 
 class Decision(NamedTuple):
+    """How to run a call."""
+
     repair: Repair
-    """`executor.NONE` for a call that goes to the backend as it is."""
+    """The fallbacks to use. `executor.NONE` for a call that goes to the backend as it is."""
     order: Order | None
     device: torch.device
     holds_for_kind: bool
     """Whether every call of this kind on contiguous tensors is native too, and can skip parsing."""
     tally: "Tally | None" = None
-    """For such a kind on a verified group."""
+    """Counts such calls for verification, if the group is verified."""
 
 
 def decide(
     registry: Registry, group: Group, state: GroupState, call: Call, is_async: bool
 ) -> Decision:
-    """Run the trials that are due, and choose the call's repair. The answer is remembered."""
+    """Run any probe that is due, and choose the call's repair. The decision is cached."""
     tensors = executor.cache_key(call) if call.inputs or call.outputs else call.barrier_device
     is_inference = WRITES_OUTSIDE_INFERENCE and any(map(Tensor.is_inference, call.outputs))
     key = id(group), tensors, is_async, is_inference
@@ -68,21 +71,25 @@ def decide(
     holds_for_kind = not (
         repair is not executor.NONE
         or any(state.may_repair(device.type, cell) for cell in cells)
-        or any(map(Tensor.is_complex, call.tensors))  # Another may be a lazy conjugate.
+        # Another call's tensor may be a lazy conjugate.
+        or any(map(Tensor.is_complex, call.tensors))
     )
     decision = Decision(repair, order, device, holds_for_kind)
-    if not any(state.is_probe_due(device.type, cell) for cell in cells):  # As inside a batch.
+    # Do not cache while a probe is still due, as it is when a batch has put it off.
+    if not any(state.is_probe_due(device.type, cell) for cell in cells):
         registry.remember(key, decision, 1 + len(call.tensors) + len(call.input_splits))
     return decision
 
 
 def _repair(plan: Plan, call: Call, is_async: bool, is_inference: bool) -> Repair:
+    """Return the call's repair according to the plan, or `executor.NONE`."""
     repair = executor.NONE
     if call.collective in plan.wrapped:
         repair = executor.choose_repair(plan, call)
     if repair is not executor.NONE:
         return repair
-    # These need nothing but what every repair gets: aliases of the tensors, and a Work of ours.
+    # These two faults are cured by what every repair gets: aliases of the tensors, and our own
+    # Work.
     fallback = None
     if is_inference and plan.traits.family == "gloo" and call.collective in _COPIED_INTO:
         fallback = Fallback.INFERENCE_ALIAS  # gloo-inference-mode

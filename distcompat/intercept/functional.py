@@ -1,8 +1,8 @@
-"""Functional collectives, which DTensor and ``torch.compile`` use.
+"""Intercepts the functional collectives, which DTensor and ``torch.compile`` use.
 
-Their kernels are C++ and call the group directly, past its Python methods. A kernel registered for
-the device comes before them, and is invisible to autograd and to the compiler. Up to torch 2.2
-they are Python, so the methods' wrappers are enough.
+Their kernels are C++, and call the group without going through its Python methods. A kernel that we
+register for the device takes priority over them, and is invisible to autograd and to the compiler.
+Up to torch 2.2 the kernels are Python, so the wrappers on the methods are enough.
 """
 
 import functools
@@ -54,9 +54,9 @@ _COLLECTIVES = {
     "scatter": Collective.SCATTER,
 }
 OPS = {f"{namespace}::{name}" for namespace in _NAMESPACES for name in _COLLECTIVES}
-"""Those that get a kernel, if this torch has them."""
+"""The ops that get a kernel of ours, if this torch has them."""
 _SIMPLE = ("all_reduce", "all_reduce_", "all_gather_into_tensor", "reduce_scatter_tensor")
-"""Those that training calls most. Each takes one tensor, and then only what is fit for a key."""
+"""The ops that training calls most. Each takes one tensor, and then only hashable arguments."""
 _COALESCED = {single: coalesced for coalesced, single in UNCOALESCED.items()}
 
 
@@ -68,6 +68,7 @@ def register(
     wrapped: Set[Collective],
     reason: str,
 ) -> None:
+    """Register a kernel on ``device`` for each op that may call a ``wrapped`` collective."""
     for namespace in _NAMESPACES:
         for name, collective in _COLLECTIVES.items():
             op = free_op(ledger, namespace, name, device)
@@ -79,7 +80,7 @@ def register(
 
 
 def free_op(ledger: Ledger, namespace: str, name: str, device: str) -> Any:
-    """Return the op, unless torch lacks it or it has a kernel of ours or of the device's vendor."""
+    """Return the op, or None if torch lacks it or the device already has a kernel for it."""
     packet = getattr(getattr(torch.ops, namespace), name, None)
     if packet is None or not hasattr(_bindings, "_resolve_process_group"):
         return None
@@ -98,11 +99,15 @@ def add_kernel(
 
 
 def stock_kernel(op: Any) -> Callable[..., Any]:
+    """Return a function that calls torch's own kernel for the op, bypassing ours."""
     return functools.partial(op._op_dk, getattr(torch._C.DispatchKey, _STOCK))
 
 
 def _forms(name: str) -> Iterator[Collective]:
-    """What the stock kernel may call. For one tensor, some releases use the coalesced form."""
+    """Yield the collectives that torch's kernel for this op may call.
+
+    Some releases use the coalesced form even for one tensor.
+    """
     collective = _COLLECTIVES[name]
     yield collective
     if collective is Collective.GATHER_TENSOR:
@@ -112,13 +117,16 @@ def _forms(name: str) -> Iterator[Collective]:
 
 
 def _entry(general: "_Kernel") -> Callable[..., Any]:
-    """For a call like one that has needed nothing before: one look-up, and a redispatch."""
+    """Return a kernel with a fast path for calls like one that needed no repair before.
+
+    Such a call costs one look-up and a redispatch. Any other goes to ``general``.
+    """
     decisions, name = general.registry.decisions, id(general)
 
     def entry(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         try:
             stock, order = decisions[name, tensor.dtype, args]
-        except Exception:  # Unknown, or the group is an object that has no hash.
+        except Exception:  # The call is new, or its group is an object that has no hash.
             stock = None
         if stock and not kwargs and tensor.is_contiguous() and tensor.ndim:
             return _natively(order, stock, tensor, *args)
@@ -145,6 +153,8 @@ def listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
 
 @dataclass
 class _Kernel:
+    """Our kernel for one functional collective on one device type."""
+
     op: Any
     name: str
     collective: Collective
@@ -159,13 +169,15 @@ class _Kernel:
         self._in_place = self.name.endswith("_")
         into = getattr(torch.ops._c10d_functional, "all_gather_into_tensor_out", None)
         if self.name == "all_gather_into_tensor" and into is not None:
-            # The stock kernel would make a coalesced call of one tensor, and gloo's has a fault.
+            # The stock kernel would make a coalesced call of one tensor, which is faulty on gloo
+            # (gloo-coalesced-gather-race).
             into = stock_kernel(into.default)
             self._stock_as_single: Callable[..., Any] | None = functools.partial(_gather, into)
         else:
             self._stock_as_single = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the op by torch's own kernel if that gets it right, or else through `calls`."""
         given = dict(zip(self.parameters, args, strict=False), **kwargs)
         inputs = listed(args[0])
         if not inputs:
@@ -177,7 +189,7 @@ class _Kernel:
             if "reduce_op" in given:
                 op, factor = arguments.read_named_op(given["reduce_op"])
         except (RuntimeError, KeyError, AttributeError, ValueError):
-            return self._stock(*args, **kwargs)  # It will say what is wrong.
+            return self._stock(*args, **kwargs)  # torch will say what is wrong.
         state = self.registry.state_of(group)
         if state is None or state.has_changed(group):
             return self._stock(*args, **kwargs)
@@ -194,7 +206,8 @@ class _Kernel:
             return self._stock(*args, **kwargs)
 
         plan, order = state.plans[self.device], state.orders.get(self.device)
-        has_factor = op is Op.PREMUL_SUM and ":" in str(given["reduce_op"])  # Only we can read it.
+        # torch's kernel cannot read a factor in the op's name, which only distcompat puts there.
+        has_factor = op is Op.PREMUL_SUM and ":" in str(given["reduce_op"])
         stock = None if has_factor else self._native_kernel(group, state, cells, inputs)
         keeps_layout = executor.keeps_layout(plan, [*inputs, *listed(kwargs.get("out", []))])
         like = Call(self.collective, *state.place_in(group), [], [], op, factor)
@@ -217,9 +230,10 @@ class _Kernel:
     def _native_kernel(
         self, group: Group, state: GroupState, cells: list[Cell], inputs: list[Tensor]
     ) -> Callable[..., Any] | None:
-        """Return a kernel of torch's that gets this call right, if there is one.
+        """Return a kernel of torch's that gets this call right, or None.
 
-        This goes by facts that all ranks share, since torch may not make the same calls as we do.
+        Only facts that all ranks share are used, because torch's kernel may not make the same calls
+        on the backend as we do.
         """
         if self.collective is Collective.ALL_GATHER_TENSOR and not all(map(Tensor.dim, inputs)):
             return None
@@ -239,7 +253,7 @@ class _Kernel:
     def _start(
         self, group: Group, state: GroupState, like: Call, inputs: list[Tensor], given: Any
     ) -> list[Tensor]:
-        """Make the call in the stock kernel's place."""
+        """Make the call through `calls`, and register its Work for ``wait_tensor``."""
         singles = [like.but(inputs=[tensor]) for tensor in inputs]
         results, call = [self._complete(call, given) for call in singles], singles[0]
         if len(singles) > 1:
@@ -252,7 +266,7 @@ class _Kernel:
         return results
 
     def _complete(self, call: Call, given: dict[str, Any]) -> Tensor:
-        """Fill in the call as the stock kernel would, and return the op's result."""
+        """Allocate the op's result and fill in the call, as torch's kernel would. Return it."""
         (tensor,) = call.inputs
         call.peer = given.get("src", given.get("dst"))
         is_root = call.peer in (None, call.rank)
@@ -285,7 +299,11 @@ class _Kernel:
     def _staged(
         self, group: Group, state: GroupState, target: staging.Target, args: Any, kwargs: Any
     ) -> Any:
-        """Call the op itself on the copies, so that the wire is as for a member that needs none."""
+        """Run the op on copies on the staging device, and copy the results back.
+
+        The op itself is called again, so that the backend gets the same call as from a rank that
+        needs no staging.
+        """
         self.registry.count(other_devices.fallback_for(target.device.type))
         inputs, op = listed(args[0]), self.op
         if order := state.order_for(inputs[0].device, target.device):
@@ -301,7 +319,11 @@ class _Kernel:
     def _on_contiguous_copies(
         self, stock: Callable[..., Any], group: Group, state: GroupState, args: Any, kwargs: Any
     ) -> Any:
-        """Only this rank's layout is at fault, so the stock kernel must still make the call."""
+        """Run torch's kernel on contiguous copies, and copy the results back.
+
+        The other ranks' tensors may be contiguous, so this rank must use the same kernel as they
+        do.
+        """
         self.registry.count(Fallback.CONTIGUOUS)
         inputs, order = listed(args[0]), state.orders.get(self.device)
         if order is not None:
@@ -326,6 +348,7 @@ def _on_copies(
     args: Any,
     kwargs: Any,
 ) -> list[Tensor]:
+    """Call ``op`` with ``copies`` as its input, and with ``blank(out)`` for any ``out=``."""
     if "out" in kwargs:
         kwargs = {**kwargs, "out": blank(kwargs["out"])}
     return listed(op(copies[0] if isinstance(args[0], Tensor) else copies, *args[1:], **kwargs))
@@ -338,7 +361,7 @@ def _plain_blank(like: Tensor) -> Tensor:
 def _copy_back(
     group: Group, state: GroupState, results: list[Tensor], outputs: list[Tensor]
 ) -> None:
-    """Give each output that is not the op's own result a step after, which copies that to it."""
+    """Copy each result to its output once the op has finished, unless the two are one tensor."""
     for result, output in zip(results, outputs, strict=True):
         if result is not output:
             pending = Pending(
@@ -350,12 +373,16 @@ def _copy_back(
 
 
 def _gather(into: Callable[..., Tensor], tensor: Tensor, size: int, *args: Any) -> Tensor:
+    """Do a functional all-gather by its ``out=`` form, which is never coalesced."""
     rows, *rest = tensor.shape
     return into(tensor, size, *args, out=layout.blank(tensor, (size * rows, *rest)))
 
 
 def _keeps_its_name(group: Group, args: tuple[Any, ...]) -> bool:
-    """Whether these arguments will mean this group, as it is, until the registry is changed."""
+    """Whether a decision can be cached under these arguments.
+
+    They must keep meaning this group, with these ranks, until the registry is changed.
+    """
     is_plain = type(group) is dist.ProcessGroup and process_groups.is_made_by_torch(group)
     is_named = all(isinstance(arg, str | int | None) for arg in args)
     return is_plain and is_named and not process_groups.has_a_world_for_each_thread()

@@ -1,4 +1,4 @@
-"""Running code when a module is imported, without importing it for the user."""
+"""Runs code when a module is imported, without importing it for the user."""
 
 import importlib.util
 import sys
@@ -11,6 +11,7 @@ from distcompat.intercept.ledger import Ledger, Patch
 
 
 def when_imported(ledger: Ledger, name: str, then: Callable[[ModuleType], None]) -> None:
+    """Call ``then`` with the module once it has been imported, or now if it already is."""
     if name in sys.modules:
         then(sys.modules[name])
         return
@@ -22,6 +23,8 @@ def when_imported(ledger: Ledger, name: str, then: Callable[[ModuleType], None])
 
 
 class _Finder:
+    """An import hook that wraps the loader of one module, and removes itself afterwards."""
+
     def __init__(self, name: str, then: Callable[[ModuleType], None]) -> None:
         self._name = name
         self._then = then
@@ -39,7 +42,7 @@ class _Finder:
             return None
         self._is_searching = True  # Another library's hook may ask every finder, as this one does.
         try:
-            # Not by asking each finder: an old one has only find_module.
+            # Do not ask each finder ourselves, because an old one has only find_module.
             spec = None if name in sys.modules else importlib.util.find_spec(name)
         finally:
             self._is_searching = False
@@ -54,6 +57,8 @@ class _Finder:
 
 
 class _Loader:
+    """Runs a module's real loader, and then calls ``loaded``."""
+
     def __init__(self, spec: ModuleSpec, loaded: Callable[[ModuleType], None]) -> None:
         self._spec = spec
         self._loader: Any = spec.loader

@@ -1,4 +1,4 @@
-"""What has been replaced, so that the very same objects can be put back."""
+"""Records what distcompat has replaced, so that the very same objects can be put back."""
 
 import contextlib
 import functools
@@ -11,10 +11,13 @@ from types import ModuleType
 from typing import Any
 
 ABSENT: Any = object()
+"""Stands for the original of an attribute that its owner did not define."""
 
 
 @dataclass(eq=False)
 class Patch:
+    """One replacement, with its reason and the function that undoes it."""
+
     target: str
     reason: str
     undo: Callable[[], None]
@@ -23,6 +26,8 @@ class Patch:
 
 
 class Ledger:
+    """The patches that are in place, in the order in which they were made."""
+
     def __init__(self) -> None:
         self._patches: dict[object, Patch] = {}
         self._lock = threading.RLock()
@@ -39,17 +44,17 @@ class Ledger:
     def replace(
         self, owner: Any, name: str, reason: str, make: Callable[[Any, Patch], Any]
     ) -> None:
-        """Set ``owner.name`` to ``make(original, patch)``, unless that has been done.
+        """Set ``owner.name`` to ``make(original, patch)``, unless it is already patched.
 
-        If it was set during a ``mock.patch``, that puts back its own original as it ends, and the
-        replacement is dropped. Nothing else refers to it, so that is noticed, and it is set again.
+        If this happens during a ``mock.patch`` of the same name, the mock restores its own original
+        as it ends, which drops our replacement. A weak reference notices that, and patches again.
         """
         original: Any = ABSENT
         ours: Callable[[], Any]
 
         def apply() -> None:
             nonlocal original, ours
-            # Not getattr: on a pybind class that gives a function which no longer binds.
+            # Avoid getattr, which on a pybind class gives a function that no longer binds.
             original = vars(owner).get(name, ABSENT)
             replacement = make(original, patch)
             ours = weakref.ref(replacement, dropped)
@@ -71,7 +76,8 @@ class Ledger:
             else:
                 setattr(owner, name, original)
 
-        is_finalizing = sys.is_finalizing  # By then this module's globals may have gone.
+        # Looked up now, because this module's globals may be gone at exit.
+        is_finalizing = sys.is_finalizing
         with self._lock:
             if (owner, name) not in self:
                 patch = Patch(f"{owner.__name__}.{name}", reason, undo)
@@ -93,7 +99,7 @@ class Ledger:
         self.replace(module, name, reason, make)
 
     def rebind(self, module: Any, names: Iterable[str]) -> None:
-        """Give the module's wrappers to every module that imported these names before them."""
+        """Put the wrappers of these names into every module that has imported the originals."""
         wrappers = [vars(module)[name] for name in names if (module, name) in self]
         by_original = {id(w.__wrapped__): w for w in wrappers if hasattr(w, "__wrapped__")}
         for holder in list(sys.modules.values()):
@@ -103,10 +109,12 @@ class Ledger:
                     self.add(holder, name, "it was imported before distcompat", wrapper)
 
     def add(self, owner: Any, name: str, reason: str, value: Any) -> None:
+        """Set ``owner.name`` to ``value``, so that it can be undone."""
         self.replace(owner, name, reason, lambda original, patch: value)
 
     @contextlib.contextmanager
     def all_or_nothing(self) -> Iterator[None]:
+        """Undo the patches made inside this context if it raises."""
         with self._lock:
             kept = len(self._patches)
             try:
@@ -116,6 +124,7 @@ class Ledger:
                 raise
 
     def undo(self, keep: int = 0) -> None:
+        """Undo the patches, latest first, except for the first ``keep``."""
         with self._lock:
             while len(self._patches) > keep:
                 _, patch = self._patches.popitem()

@@ -1,4 +1,4 @@
-"""The wrappers on a group's class, which every Python call path goes through."""
+"""Wraps the methods of a process group's class, which every call from Python goes through."""
 
 import functools
 import threading
@@ -23,14 +23,14 @@ Handler = Callable[..., Any]
 
 class _Inside(threading.local):
     group: Group = None
-    """The group whose own method is running. What that calls on itself is left alone."""
+    """The group whose original method is running. The calls that it makes on itself are native."""
 
 
 _inside = _Inside()
 
 
 class _Method:
-    """Stands in for one method of one class."""
+    """The wrapper of one method of one class."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class _Method:
         read: outline.Reader,
         handled: Container[tuple[type, str]],
     ) -> None:
-        """``handled``: the methods that need more than to be recorded."""
+        """``handled`` holds the methods that may need a repair. The rest are only recorded."""
         functools.update_wrapper(self, getattr(cls, name), updated=())
         self._cls: Any = cls
         self._name = name
@@ -54,7 +54,8 @@ class _Method:
         self._handler = handler
         self._handled = handled
         self._collective = collective
-        # Nothing overrides the methods of a plain group, so its calls can take a shorter way.
+        # Nothing overrides the methods of a plain ProcessGroup, so its calls can take the fast
+        # path.
         entry: Callable[..., Any] = self
         self.plain = cls if cls is dist.ProcessGroup and collective else None
         if self.plain and collective in plain.READERS:
@@ -62,17 +63,20 @@ class _Method:
         self.entry = registry.recorder.recorded(entry, read)
 
     def native(self, group: Group) -> Any:
+        """Return the original method, bound to ``group``."""
         if self._original is ABSENT:
             return getattr(super(self._cls, group), self._name)
         return self._original.__get__(group, type(group))
 
     def serves(self, group: Group) -> bool:
+        """Whether to intercept this group's call, rather than pass it to the original."""
         return type(group) is self._cls and self._patch.active and _inside.group is not group
 
     def __call__(self, group: Group, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(group, args, kwargs)
 
     def call(self, group: Group, args: tuple[Any, ...], kwargs: dict[str, Any], *kind: Any) -> Any:
+        """Pass the call to the handler, or to the original if the group has no usable plan."""
         is_handled = (self._cls, self._name) in self._handled and self.serves(group)
         state = self._registry.state_of(group) if is_handled else None
         native = self.native(group)
@@ -89,10 +93,11 @@ class _Method:
 
 
 class _Slot:
-    """What is put into the class. Only the class refers to it, so the ledger notices if it goes.
+    """The descriptor that is put into the class in place of a method.
 
-    It is a descriptor so that subclasses can be shown the original. pybind takes any Python
-    function that it finds for an override, and the original would then call it back without end.
+    Only the class refers to it, so the ledger notices if it is removed. Instances of subclasses get
+    the original method from it. Otherwise pybind would take our Python function for an override,
+    and the original would call it back without end.
     """
 
     def __init__(self, method: _Method) -> None:
@@ -113,7 +118,8 @@ class _Slot:
 
 
 def _unbound(cls: type, original: Any) -> Any:
-    if type(original).__name__ == "instancemethod":  # pybind's
+    """Return the original method as a function whose first argument is the group."""
+    if type(original).__name__ == "instancemethod":  # A method that pybind has defined.
         return original.__func__
     return lambda group, *args: original.__get__(group, cls)(*args)
 
@@ -125,9 +131,10 @@ def _entry(
     registry: Registry,
     collective: Collective,
 ) -> Callable[..., Any]:
-    """Return a way in that goes straight to the backend with a plain call of a native kind.
+    """Return a wrapper with a fast path for plain calls of a kind that is known to be native.
 
-    Every line of it is paid for by each of the job's calls: benchmarks/native_call.py.
+    Such a call goes straight to the backend, and any other goes to ``general``. Every line here
+    runs in each of the job's calls, so measure a change with benchmarks/native_call.py.
     """
     read, name, decisions = plain.READERS[collective], str(collective), registry.decisions
     is_p2p, reduces = collective in POINT_TO_POINT, collective in REDUCTIONS
@@ -168,6 +175,7 @@ def _entry(
 
 
 def _call_inside(group: Group, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a subclass's original method, without intercepting its calls on the same group."""
     outer, _inside.group = _inside.group, group
     try:
         return method(*args, **kwargs)
@@ -176,6 +184,8 @@ def _call_inside(group: Group, method: Callable[..., Any], /, *args: Any, **kwar
 
 
 class Methods:
+    """Installs the wrappers, and calls the originals on behalf of the fallbacks."""
+
     def __init__(self, ledger: Ledger, registry: Registry) -> None:
         self._ledger = ledger
         self._registry = registry
@@ -186,6 +196,10 @@ class Methods:
     def wrap(
         self, cls: type, collectives: Iterable[Collective], reason: str, only_records: bool = False
     ) -> None:
+        """Wrap the methods of ``cls`` for these collectives, and those that delimit a batch.
+
+        With ``only_records``, the calls are shown to the watch and are never repaired.
+        """
         for collective in collectives:
             if not only_records:
                 names = (*spelling.METHODS[collective], "_start_coalescing", "_end_coalescing")
@@ -200,7 +214,7 @@ class Methods:
             self._wrap(cls, "_end_coalescing", why, self.calls.end_batch, read)
 
     def record_monitored_barrier(self, cls: type, reason: str) -> None:
-        """It needs no repair, but the watch must see it."""
+        """Wrap ``monitored_barrier``, which needs no repair, so that the watch sees it."""
         name = outline.MONITORED_BARRIER
         self._wrap(cls, name, reason, None, outline.reader_of(name))
 
@@ -223,7 +237,7 @@ class Methods:
         self._ledger.replace(cls, name, reason, make)
 
     def send(self, group: Group, call: Call, like: Any = None) -> Pending:
-        """Hand a call to the backend, below the wrappers."""
+        """Hand a call to the backend, bypassing the wrappers."""
         is_plain = type(group) is dist.ProcessGroup
         name, args = spelling.spell(call, like)
         wrapper = self._wrappers.get((type(group), name))

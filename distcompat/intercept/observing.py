@@ -1,4 +1,4 @@
-"""``DISTCOMPAT=observe``: listing, at exit, the repairs that would have been made."""
+"""Lists at exit the repairs that would have been made, for ``DISTCOMPAT=observe``."""
 
 import logging
 import multiprocessing.util
@@ -11,7 +11,7 @@ logger = logging.getLogger("distcompat")
 
 
 def list_at_exit(ledger: Ledger, registry: Registry) -> None:
-    """Call this on the job's first rank."""
+    """Have the list logged when this process exits. Call this on the job's first rank."""
     if __name__ not in ledger:
         # Unlike atexit, this also runs in a rank that multiprocessing has forked, and in no child.
         finalizer = multiprocessing.util.Finalize(None, _list, (registry,), exitpriority=0)

@@ -1,4 +1,4 @@
-"""Tensors on a device type that their group has no backend for: where to stage them, if at all."""
+"""Chooses where to stage tensors whose device type the group has no backend for."""
 
 import os
 import sys
@@ -22,7 +22,7 @@ _NEVER_STAGED = ("meta", "xla", "lazy")
 
 
 def unserved(group: Group, served: Collection[str]) -> list[str]:
-    """The device types of this build whose tensors the group would refuse."""
+    """Return the device types of this build whose tensors the group would refuse."""
     if type(group) is not dist.ProcessGroup or not served:
         return []  # A Python subclass may take any tensor.
     return [kind for kind in ("cpu", *devices.built_accelerators()) if kind not in served]
@@ -33,7 +33,7 @@ def fallback_for(target_type: str) -> Fallback:
 
 
 def target_type(group: Group, state: GroupState, device_type: str) -> str | None:
-    """None if tensors of this device type go to the group as they are."""
+    """Return the device type through which to stage such tensors, or None if they need none."""
     return None if state.observes else _served_type(group, state, device_type)
 
 
@@ -49,6 +49,10 @@ def _served_type(group: Group, state: GroupState, device_type: str) -> str | Non
 
 
 def target(registry: Registry, group: Group, state: GroupState, device_type: str) -> Target | None:
+    """Return the device through which to stage such tensors, or None if they need none.
+
+    Raise if that must be an accelerator, and this rank has not chosen one.
+    """
     kind = _served_type(group, state, device_type)
     if kind is None:
         return None
@@ -70,8 +74,10 @@ def target(registry: Registry, group: Group, state: GroupState, device_type: str
 def _own_device(
     registry: Registry, group: Group, state: GroupState, kind: str
 ) -> torch.device | None:
-    """First the one that is in use: a backend has a communicator for each, and a thread other than
-    the main one starts on device 0.
+    """Return this rank's device of type ``kind``, or None if it may not have chosen one.
+
+    A device that is already in use comes first. A backend has a communicator for each device, and
+    the current device is not to be trusted, since a new thread starts on device 0.
     """
     world = process_groups.default_group()
     for known in (state, registry.bound(world)):
@@ -83,7 +89,7 @@ def _own_device(
         return torch.device(kind, 0)
     if device is None or device == bound or device.index:
         return device
-    # Device 0 is also what a rank has that never chose.
+    # A rank that never chose a device is also on device 0, so check that against its local rank.
     launch = read_launch(os.environ)
     local_rank = launch.local_rank if launch else None
     if local_rank is None:
@@ -92,10 +98,12 @@ def _own_device(
 
 
 def patch_batches(ledger: Ledger, registry: Registry) -> None:
-    """``batch_isend_irecv`` asks for its tensors' backend before it makes any call.
+    """Let ``batch_isend_irecv`` take tensors that must be staged.
 
-    It cannot be wrapped itself, as ``torch.compile`` knows it by identity. Nobody else gets this
-    answer: libraries ask in order to find out whether a device is served.
+    It asks for its tensors' backend before it makes any call, so ``_get_backend`` gives it the
+    staging device's. It cannot be wrapped itself, because ``torch.compile`` knows it by identity.
+    Other callers get the true answer, because libraries ask in order to find out whether a device
+    is supported.
     """
 
     def get_backend(original: Callable[..., Any], group: Group, device: Any) -> Any:

@@ -1,7 +1,7 @@
-"""Telling, without parsing a call, that its tensors are plain: contiguous, and alike.
+"""Checks, without parsing a call, that its tensors are plain: contiguous, and alike.
 
-Parsing takes a good part of a small collective's time. What has been decided for one plain call can
-hold for all of its kind. These look only at the arguments as ``torch.distributed`` passes them.
+Parsing is slow beside a small collective, and the decision for one plain call can hold for all
+calls of its kind. The readers here accept arguments only as ``torch.distributed`` passes them.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from distcompat.intercept.decision import WRITES_OUTSIDE_INFERENCE
 from distcompat.plan.cells import Collective
 
 Reader = Callable[[tuple[Any, ...]], Tensor | None]
-"""From the arguments to a tensor that the others are like, if they are and all are contiguous.
+"""Takes a method's arguments, and returns one of its tensors if all are plain, or else None.
 
 For another overload, or a sparse or nested tensor, it may raise one of `OTHER_OVERLOAD`.
 """
@@ -25,6 +25,7 @@ def _is_dense(tensor: Any) -> bool:
 
 
 def _one(args: tuple[Any, ...]) -> Tensor | None:
+    """Read a call whose first argument is a list of one tensor."""
     if type(args[0]) is not list:
         return None
     (tensor,) = args[0]
@@ -33,6 +34,7 @@ def _one(args: tuple[Any, ...]) -> Tensor | None:
 
 
 def _pair(args: tuple[Any, ...]) -> Tensor | None:
+    """Read a call with an output and an input, whose shapes may differ only in dimension 0."""
     output, tensor = args[0], args[1]
     if not (type(tensor) is type(output) is Tensor and tensor.is_contiguous()):
         return None
@@ -45,6 +47,7 @@ def _pair(args: tuple[Any, ...]) -> Tensor | None:
 
 
 def _list_and_one(parts: Any, own: Any) -> Tensor | None:
+    """Read a call with a list of every rank's part, and this rank's own tensor."""
     tensor = _one((own,))
     if tensor is None or type(parts) is not list:
         return None

@@ -1,4 +1,4 @@
-"""Telling the user of a call that stock torch gets silently wrong: once a kind, with their line."""
+"""Warns of calls that stock torch gets silently wrong: once for each kind, with the user's line."""
 
 import logging
 from collections.abc import Hashable, Mapping
@@ -24,13 +24,18 @@ _KEEP_MEMORY_ORDER = (Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROAD
 
 
 def is_silent(verdict: Verdict) -> bool:
+    """Whether the fault gives a wrong result, rather than an error."""
     if verdict.evidence == CATALOGUE and verdict.detail in catalogue.BY_ID:
         return not catalogue.BY_ID[verdict.detail].errors
     return verdict.status is Status.WRONG
 
 
 def warn_of_repair(told: set[Hashable], plan: Plan, call: Call, outcome: str = REPAIRED) -> None:
-    """A cell is the same on all members, so rank 0 speaks for them. A layout is a rank's own."""
+    """Warn if a repaired call would have been silently wrong.
+
+    The op and dtype are the same on all ranks, so only the group's rank 0 warns of those. Any rank
+    may warn of its own tensors' layout.
+    """
     for cell in call.cells:
         warn(told, plan, cell, call.rank == 0, outcome)
     if cell_of_layout := _layout_cell(call.collective, call.tensors):
@@ -40,6 +45,7 @@ def warn_of_repair(told: set[Hashable], plan: Plan, call: Call, outcome: str = R
 def warn_of_stock(
     told: set[Hashable], plans: Mapping[str, Plan], collective: Collective, given: list[Any]
 ) -> None:
+    """Warn if a call may be silently wrong on a group that has no agreed plan to repair it."""
     found = arguments.foreign_cell(collective, given)
     if found is None or (plan := plans.get(found[0].type)) is None:
         return
@@ -53,6 +59,7 @@ def warn_of_stock(
 
 
 def warn(told: set[Hashable], plan: Plan, cell: Cell, logs: bool, outcome: str = REPAIRED) -> None:
+    """Warn if this cell's fault is silent. ``logs`` says whether this rank should print."""
     verdict = verdict_of(plan.verdicts, cell)
     if is_silent(verdict):
         where = f"{plan.backend} on {plan.device}"
@@ -63,6 +70,7 @@ def warn(told: set[Hashable], plan: Plan, cell: Cell, logs: bool, outcome: str =
 
 
 def say_once(told: set[Hashable], kind: Hashable, message: str, logs: bool) -> None:
+    """Log a warning with the user's line, unless one of this ``kind`` has been logged."""
     if logs and kind not in told:
         told.add(kind)
         line = user_code.line()
@@ -70,6 +78,7 @@ def say_once(told: set[Hashable], kind: Hashable, message: str, logs: bool) -> N
 
 
 def _layout_cell(collective: Collective, tensors: list[Tensor]) -> Cell | None:
+    """Return the cell for strided or transposed tensors, or None if their layout is harmless."""
     if not all(map(layout.is_dense, tensors)):
         return Cell(collective, trait=TensorTrait.STRIDED)
     if collective in _KEEP_MEMORY_ORDER or all(map(Tensor.is_contiguous, tensors)):

@@ -1,4 +1,4 @@
-"""Bringing each of a group's calls before its verifier."""
+"""Passes each of a group's calls to its verifier, which counts it and may check it."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -25,7 +25,7 @@ _UNCHECKED = (*POINT_TO_POINT, Collective.BARRIER)
 
 
 def counted(send: SendOn, group: Group, state: GroupState, call: Call, start: Start) -> Any:
-    """``start`` makes the call, with its check if it gets one."""
+    """Count a call, and make it by ``start``, which is given the call's check or None."""
     if call.collective in _UNCHECKED:
         return start(None)
     tensors = call.outputs + call.inputs
@@ -41,14 +41,14 @@ def counted_unread(
     given: list[Any],
     native: Callable[[], Any],
 ) -> Any:
-    """A call that cannot be read still counts, since the other members' may be plain."""
+    """Count and make a call that cannot be parsed, since other ranks' calls may be plain."""
     if cell.collective in _UNCHECKED:
         return native()
     return _counted(send, group, state, cell, arguments.tensors_in(given), lambda _: native())
 
 
 class Tally(NamedTuple):
-    """Counts the plain calls of one native kind that need neither a check nor a turn.
+    """Counts plain native calls of one kind on the fast path, when no check or turn is due.
 
     Those are nearly all of a job's calls, and parsing them would cost more than all its checks.
     """
@@ -60,7 +60,8 @@ class Tally(NamedTuple):
     def admit(self, tensor: Any, first: Any) -> Callable[[], None] | None:
         """Return what to call once the call has started, or None if it must go to `counted`.
 
-        ``tensor``: its input. ``first``: its first argument, which may be a larger output.
+        ``tensor`` is the call's input. ``first`` is its first argument, which may be a larger
+        output.
         """
         state, cell, device = self
         verifier = state.verifiers.get(device.type)
@@ -87,10 +88,12 @@ def _counted(
     tensors: list[Tensor],
     start: Start,
 ) -> Any:
+    """Take the verifier's turn if one is due, then make the call and count it."""
     device = tensors[0].device
     verifier = state.verifiers.get(device.type)
     if verifier is None or devices.is_capturing(device.type):
-        return start(None)  # Nobody could count a graph's replays.
+        # A captured call is left out, because a graph's replays cannot be counted.
+        return start(None)
     if not verifier.takes_any_device:
         verifier.device = device
     if state.batch is not None:
@@ -101,13 +104,15 @@ def _counted(
     sized = tensors[-1:] if cell.collective is Collective.GATHER_TENSOR else tensors
     elements = max(map(Tensor.numel, sized))
     check = verifier.choose(cell, elements)
-    # A check waits for the group's earlier calls. This member abstains where it could not.
+    # A check waits for the group's earlier calls. Where it cannot, this rank makes no record.
     work = start(check if check and _may_block(state, device.type) else None)
-    verifier.count(cell, elements, check)  # Not if it was refused: this rank alone may try again.
+    # A call that raised is not counted, because this rank alone may try it again.
+    verifier.count(cell, elements, check)
     return work
 
 
 def after_batch(send: SendOn, group: Group, state: GroupState) -> None:
+    """Take the turns that fell due during a coalesced batch."""
     for verifier in list(state.verifiers.values()):
         if verifier.is_due:
             verifier.take_turn(link_for(send, group, state, verifier))
@@ -116,6 +121,7 @@ def after_batch(send: SendOn, group: Group, state: GroupState) -> None:
 def unsettled(
     registry: Registry, groups: Iterable[Group]
 ) -> Iterator[tuple[Group, GroupState, Verifier]]:
+    """Yield each verifier of these groups that has checks left to settle, with its group."""
     for group in groups:
         if (state := registry.bound(group)) and not state.has_changed(group):
             for verifier in dict.fromkeys(state.verifiers.values()):
@@ -124,7 +130,7 @@ def unsettled(
 
 
 def _may_block(state: GroupState, device_type: str) -> bool:
-    """Not on the thread on which the backend makes its calls, one after another."""
+    """Whether this thread may wait for a collective. A backend's only worker thread may not."""
     return not (state.plans[device_type].traits.orders_calls and user_code.is_in_a_callback())
 
 

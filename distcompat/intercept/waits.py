@@ -1,6 +1,7 @@
-"""Seeing the script wait for a group's latest call, after which only an event is kept of it.
+"""Notices when the script waits for a group's latest call, after which only an event is kept.
 
-Otherwise its Work would keep the call's tensors alive, and a functional one's would be lost.
+Otherwise we would keep the call's tensors alive through its Work. And a functional call's Work
+would be lost to us, because ``wait_tensor`` removes it from torch's registry.
 """
 
 import functools
@@ -19,6 +20,7 @@ _REASON = "to let go of a group's latest call"
 
 
 def patch(ledger: Ledger, device: str) -> None:
+    """Wrap ``Work.wait``, and the ``wait_tensor`` ops on this device type."""
     ledger.replace(Work, "wait", _REASON, lambda original, _: _Wait(original))
     for name in ("wait_tensor", "wait_tensors"):
         if (op := functional.free_op(ledger, "_c10d_functional", name, device)) is not None:
@@ -27,7 +29,7 @@ def patch(ledger: Ledger, device: str) -> None:
 
 
 class _Wait:
-    """Gives torch's own method, except for a Work that is some group's latest."""
+    """A descriptor for ``Work.wait``. It gives torch's own, except on a group's latest Work."""
 
     def __init__(self, original: Any) -> None:
         self._original = original

@@ -1,4 +1,4 @@
-"""Noting each call as it is made. This is all that the watch does on the job's own threads."""
+"""Records each call as it is made. This is all that the watch does inside a collective."""
 
 import collections
 import contextlib
@@ -28,11 +28,11 @@ _MOST_WAITING = 1 << 18
 _ROLES = {Collective.SEND: Role.SEND, Collective.RECV: Role.RECV, DDP_FORWARD: Role.DDP}
 _TRACED = ("FakeTensor", "FunctionalTensor")
 _SHADOWS_CPP = "_match_unused_params_allreduce"
-"""Under DDP's join, this makes from Python the call that the other ranks make from C++."""
+"""A function of DDP's join that makes from Python a call that other ranks make from C++."""
 
 
 GroupKey = int | str | tuple[int, ...]
-"""A group's id or its name. For a traced call, its replicas."""
+"""A group's ``id`` or its name, or the replicas of a call that is traced for XLA."""
 
 
 class Tracks(Protocol):
@@ -43,38 +43,44 @@ class Tracks(Protocol):
 
 
 class Recorder:
+    """Queues a record of each call, for the watch's thread to read."""
+
     def __init__(self) -> None:
         self.tracks: Tracks | None = None
-        """None while the watch is off."""
+        """Where to record calls. None while the watch is off."""
         self.made: collections.deque[Record] = collections.deque(maxlen=_MOST_WAITING)
         """The calls that have returned, until the watch's thread takes them."""
         self.inside: dict[int, Record] = {}
-        """By thread, the call that has yet to return. What it calls in turn is not recorded."""
+        """Each thread's call that has yet to return. The calls nested in it are not recorded."""
         self.creating: set[int] = set()
         self.models = replication.Models()
         self.failure: Exception | None = None
         self._kinds: dict[object, Kind | None] = {}
         self.trace = self.recorded(lambda facts, call: call(), lambda args, _: args[0])
-        """Make a call that is given as a function, after what a `Reader` would return for it."""
+        """``trace(facts, call)`` records a `Reader`'s ``facts``, and runs ``call``."""
 
     @property
     def threads_in_calls(self) -> set[int]:
         return {*self.inside, *self.creating}
 
     def start(self, tracks: Tracks | None) -> None:
-        """Record to these tracks from now on, or not at all."""
+        """Record to these tracks from now on. None stops recording."""
         self.tracks, self.failure = tracks, None
         self.made.clear()
         self.forget_groups()
 
     def forget_groups(self) -> None:
-        """Call this when an id or a name may come to mean another group."""
+        """Clear the cache of kinds.
+
+        Call this when an id or a name may come to mean another group.
+        """
         self._kinds.clear()
 
     def recorded(self, call: Callable[..., Any], read: Reader) -> Callable[..., Any]:
-        """Return a function that records its call and then makes it.
+        """Wrap ``call`` so that each use is recorded. ``read`` extracts the facts to record.
 
-        Every line of it is paid for by each of the job's calls: benchmarks/watch.py.
+        Every line of the wrapper runs in each of the job's calls, so measure a change with
+        benchmarks/watch.py.
         """
         kinds, inside, made, words = self._kinds, self.inside, self.made, last_words.buffer
         now, getframe = time.monotonic, sys._getframe
@@ -115,7 +121,10 @@ class Recorder:
         return recording
 
     def _learn(self, read: Reader, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kind | None:
-        """Return a call's kind, where that is new or has no frame outside torch. Never raises."""
+        """Find and cache the kind of a call that is new or has no frame outside torch.
+
+        Return None if the call is not to be recorded. This never raises.
+        """
         try:
             frame = sys._getframe(1).f_back
             try:
@@ -142,6 +151,7 @@ class Recorder:
             return None
 
     def _kind(self, group: GroupKey, outline: Outline, frame: Frame | None) -> Kind | None:
+        """Describe a new kind of call, or return None if it is only traced or is not watched."""
         tracks = self.tracks
         device = torch.device("cpu") if outline.device is True else outline.device or None
         is_traced = outline.tensor_type is not None and outline.tensor_type.__name__ in _TRACED
@@ -167,7 +177,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def making_a_group(self) -> Iterator[None]:
-        """Have this thread count as inside a call. `note` records that call."""
+        """Count this thread as inside a call while it creates a group. `note` records the call."""
         thread = get_ident()
         self.creating.add(thread)
         try:
@@ -182,6 +192,7 @@ class Recorder:
 
 
 def _for_module(kind: Kind, known: dict[str, Kind]) -> Kind:
+    """Return the kind of an FSDP2 all-gather for the module that is being gathered now."""
     module = replication.gathered_module(sys._getframe(1)) or ""
     if module not in known:
         call = replace(kind.call, text=f"{kind.call.text} for {module}") if module else kind.call
@@ -190,6 +201,7 @@ def _for_module(kind: Kind, known: dict[str, Kind]) -> Kind:
 
 
 def _users_line(frame: Frame | None) -> tuple[int, int] | None:
+    """Return a key for the innermost line of the user's own code, or None."""
     while frame is not None:
         if (owners.get(frame.f_code.co_filename) or owner_of(frame)) == USER:
             return id(frame.f_code), frame.f_lasti
