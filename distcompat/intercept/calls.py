@@ -133,19 +133,19 @@ class Calls:
             check.follow(call, pending)
         return pending
 
-    def _sender(self, group: Group, state: GroupState, device: torch.device, like: Any) -> Send:
+    def _sender(self, group: Group, state: GroupState, device: torch.device, options: Any) -> Send:
         """Return the function by which a fallback hands its calls to the backend."""
         traits, is_batched = state.plans[device.type].traits, state.batch is not None
-        never_blocks = spelling.is_async(like) and finish.runs_steps_in_callbacks(traits, device)
+        never_blocks = spelling.is_async(options) and finish.runs_steps_in_callbacks(traits, device)
         most = NO_LIMIT if is_batched or never_blocks else traits.most_in_flight
 
         def send(own: Call) -> Pending:
             if work_registry.takes_eager_calls() and not is_batched:
                 # Only the Work of the whole call is registered for wait_tensor, in `_finish`.
                 with work_registry.without_eager_calls():
-                    sent = self._send(group, own, like)
+                    sent = self._send(group, own, options)
             else:
-                sent = self._send(group, own, like)
+                sent = self._send(group, own, options)
             sent.held_back, sent.most_in_flight = is_batched, most
             return sent
 

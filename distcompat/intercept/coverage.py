@@ -31,9 +31,9 @@ def unknown() -> list[str]:
 
 def _methods() -> Iterator[str]:
     """Yield the ``ProcessGroup`` methods that are named like a collective or return a Work."""
-    for name, member in vars(dist.ProcessGroup).items():
-        signature = str(getattr(member, "__doc__", ""))
-        is_method = callable(member) and not isinstance(member, type)
+    for name, attribute in vars(dist.ProcessGroup).items():
+        signature = str(getattr(attribute, "__doc__", ""))
+        is_method = callable(attribute) and not isinstance(attribute, type)
         if is_method and (_NAMED_SO.search(name) or _RETURNS_A_WORK.search(signature)):
             yield name
 

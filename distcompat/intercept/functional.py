@@ -210,16 +210,16 @@ class _Kernel:
         has_factor = op is Op.PREMUL_SUM and ":" in str(given["reduce_op"])
         stock = None if has_factor else self._native_kernel(group, state, cells, inputs)
         keeps_layout = executor.keeps_layout(plan, [*inputs, *listed(kwargs.get("out", []))])
-        like = Call(self.collective, *state.place_in(group), [], [], op, factor)
+        template = Call(self.collective, *state.place_in(group), [], [], op, factor)
         if state.observes:
             # The stock kernel calls a subclass's wrappers, which count for themselves.
             if not (stock and keeps_layout) and type(group) is dist.ProcessGroup:
                 for tensor in inputs:
-                    self._complete(call := like.but(inputs=[tensor]), given)
+                    self._complete(call := template.but(inputs=[tensor]), given)
                     decision.observe(self.registry, plan, call)
             return self._stock(*args, **kwargs)
         if stock is None or state.verifiers:
-            results = self._start(group, state, like, inputs, given)
+            results = self._start(group, state, template, inputs, given)
             return results[0] if isinstance(args[0], Tensor) else results
         if not keeps_layout:
             return self._on_contiguous_copies(stock, group, state, args, kwargs)
@@ -251,14 +251,16 @@ class _Kernel:
         return self._stock_as_single if may_be_single and self.collective not in gaps else None
 
     def _start(
-        self, group: Group, state: GroupState, like: Call, inputs: list[Tensor], given: Any
+        self, group: Group, state: GroupState, template: Call, inputs: list[Tensor], given: Any
     ) -> list[Tensor]:
         """Make the call through `calls`, and register its Work for ``wait_tensor``."""
-        singles = [like.but(inputs=[tensor]) for tensor in inputs]
+        singles = [template.but(inputs=[tensor]) for tensor in inputs]
         results, call = [self._complete(call, given) for call in singles], singles[0]
         if len(singles) > 1:
             sent = results if self.collective is Collective.ALL_REDUCE else inputs
-            call = like.but(collective=_COALESCED[self.collective], inputs=sent, outputs=results)
+            call = template.but(
+                collective=_COALESCED[self.collective], inputs=sent, outputs=results
+            )
         options = spelling.with_config(call, given.get("config"))
         work = self.methods.calls.run(group, state, call, options)
         for result in results:
@@ -290,7 +292,8 @@ class _Kernel:
         if self.collective is Collective.SCATTER:
             call.inputs = list(tensor.tensor_split(call.size)) if is_root else []
         elif self.collective is Collective.BROADCAST:
-            (call.outputs if is_root else call.inputs).clear()
+            unused_side = call.outputs if is_root else call.inputs
+            unused_side.clear()
         elif not is_root:
             call.outputs, result = [], layout.blank(result)
             result.view(-1).view(torch.uint8).zero_()
@@ -354,8 +357,8 @@ def _on_copies(
     return listed(op(copies[0] if isinstance(args[0], Tensor) else copies, *args[1:], **kwargs))
 
 
-def _plain_blank(like: Tensor) -> Tensor:
-    return like if layout.is_plain(like) else layout.blank(like)
+def _plain_blank(tensor: Tensor) -> Tensor:
+    return tensor if layout.is_plain(tensor) else layout.blank(tensor)
 
 
 def _copy_back(

@@ -236,10 +236,10 @@ class Methods:
 
         self._ledger.replace(cls, name, reason, make)
 
-    def send(self, group: Group, call: Call, like: Any = None) -> Pending:
+    def send(self, group: Group, call: Call, options: Any = None) -> Pending:
         """Hand a call to the backend, bypassing the wrappers."""
         is_plain = type(group) is dist.ProcessGroup
-        name, args = spelling.spell(call, like)
+        name, args = spelling.spell(call, options)
         wrapper = self._wrappers.get((type(group), name))
         native = getattr(group, name) if wrapper is None else wrapper.native(group)
         work = native(*args) if is_plain else _call_inside(group, native, *args)

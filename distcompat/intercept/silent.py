@@ -30,20 +30,20 @@ def is_silent(verdict: Verdict) -> bool:
     return verdict.status is Status.WRONG
 
 
-def warn_of_repair(told: set[Hashable], plan: Plan, call: Call, outcome: str = REPAIRED) -> None:
+def warn_of_repair(warned: set[Hashable], plan: Plan, call: Call, outcome: str = REPAIRED) -> None:
     """Warn if a repaired call would have been silently wrong.
 
     The op and dtype are the same on all ranks, so only the group's rank 0 warns of those. Any rank
     may warn of its own tensors' layout.
     """
     for cell in call.cells:
-        warn(told, plan, cell, call.rank == 0, outcome)
+        warn(warned, plan, cell, call.rank == 0, outcome)
     if cell_of_layout := _layout_cell(call.collective, call.tensors):
-        warn(told, plan, cell_of_layout, True, outcome)
+        warn(warned, plan, cell_of_layout, True, outcome)
 
 
 def warn_of_stock(
-    told: set[Hashable], plans: Mapping[str, Plan], collective: Collective, given: list[Any]
+    warned: set[Hashable], plans: Mapping[str, Plan], collective: Collective, given: list[Any]
 ) -> None:
     """Warn if a call may be silently wrong on a group that has no agreed plan to repair it."""
     found = arguments.foreign_cell(collective, given)
@@ -55,10 +55,12 @@ def warn_of_stock(
     )
     tensors = list(filter(arguments.is_data, arguments.tensors_in(given)))
     for cell in filter(None, [found[1], _layout_cell(collective, tensors)]):
-        warn(told, plan, cell, True, outcome)
+        warn(warned, plan, cell, True, outcome)
 
 
-def warn(told: set[Hashable], plan: Plan, cell: Cell, logs: bool, outcome: str = REPAIRED) -> None:
+def warn(
+    warned: set[Hashable], plan: Plan, cell: Cell, logs: bool, outcome: str = REPAIRED
+) -> None:
     """Warn if this cell's fault is silent. ``logs`` says whether this rank should print."""
     verdict = verdict_of(plan.verdicts, cell)
     if is_silent(verdict):
@@ -66,13 +68,13 @@ def warn(told: set[Hashable], plan: Plan, cell: Cell, logs: bool, outcome: str =
         what = f"The probe has seen {where} give silently wrong results for {cell}."
         if verdict.status is not Status.WRONG:
             what = f"{where} can give silently wrong results for {cell} ({verdict.detail})."
-        say_once(told, (plan.backend, plan.device, cell, outcome), f"{what} {outcome}", logs)
+        say_once(warned, (plan.backend, plan.device, cell, outcome), f"{what} {outcome}", logs)
 
 
-def say_once(told: set[Hashable], kind: Hashable, message: str, logs: bool) -> None:
+def say_once(warned: set[Hashable], kind: Hashable, message: str, logs: bool) -> None:
     """Log a warning with the user's line, unless one of this ``kind`` has been logged."""
-    if logs and kind not in told:
-        told.add(kind)
+    if logs and kind not in warned:
+        warned.add(kind)
         line = user_code.line()
         logger.warning("distcompat: %s%s", line and f"{line}: ", message)
 

@@ -153,7 +153,7 @@ class Recorder:
     def _kind(self, group: GroupKey, outline: Outline, frame: Frame | None) -> Kind | None:
         """Describe a new kind of call, or return None if it is only traced or is not watched."""
         tracks = self.tracks
-        device = torch.device("cpu") if outline.device is True else outline.device or None
+        device = torch.device("cpu") if outline.device is True else (outline.device or None)
         is_traced = outline.tensor_type is not None and outline.tensor_type.__name__ in _TRACED
         if tracks is None or is_traced or (device and device.type == "meta"):
             return None
