@@ -44,7 +44,7 @@ class Registry:
         self.sites: Counter[tuple[tuple[Fallback, ...], Cell | None, user_code.Site]] = Counter()
         """The same counts, by fallbacks, kind of call and line of the user's code."""
         self.verified = Totals()
-        self.told: set[Hashable] = set()
+        self.warned: set[Hashable] = set()
         """The kinds of silently wrong call that the user has been warned of."""
 
     @functools.cached_property

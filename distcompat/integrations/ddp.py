@@ -150,7 +150,7 @@ def patch(ledger: Ledger, registry: Registry, reason: str) -> None:
             return Relay(group)
         if not _loses_averages(model, parameters) or not registry.allows(group, Fallback.XLA_DDP):
             return relayed(group, parameters, sums=True)
-        silent.say_once(registry.told, Fallback.XLA_DDP, _NOT_AVERAGED, group.rank() == 0)
+        silent.say_once(registry.warned, Fallback.XLA_DDP, _NOT_AVERAGED, group.rank() == 0)
         return _CopyingRelay(group)
 
     def on_tensors(

@@ -137,7 +137,7 @@ class _Chooser:
         states = [None if group is None else self._registry.state_of(group) for group in groups]
         observes = any(state and state.observes for state in states)
         outcome = silent.OBSERVED if observes else silent.REPAIRED
-        warned, logs = self._registry.told, process_groups.is_first_rank()
+        warned, logs = self._registry.warned, process_groups.is_first_rank()
         plans = _plans(groups, states, device_type)
         skipped = {name for plan in plans if plan for name in plan.skip}
         one_shard = reduce_scatter_group is None or reduce_scatter_group.size() == 1

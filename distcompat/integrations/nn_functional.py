@@ -192,7 +192,7 @@ def _replace(theirs: Any, ours: type[Function], ledger: Ledger, registry: Regist
             if ours is _Broadcast and args[2].requires_grad:
                 from distcompat.intercept import silent
 
-                silent.say_once(registry.told, _NO_GRADIENT, _NO_GRADIENT, group.rank() == 0)
+                silent.say_once(registry.warned, _NO_GRADIENT, _NO_GRADIENT, group.rank() == 0)
             return ours.apply(*args)
 
         return apply

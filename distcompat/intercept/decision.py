@@ -67,7 +67,7 @@ def decide(
         return Decision(executor.NONE, None, device, holds_for_kind=False)
     repair = _repair(plan, call, is_async, is_inference)
     if repair is not executor.NONE:
-        silent.warn_of_repair(registry.told, plan, call)
+        silent.warn_of_repair(registry.warned, plan, call)
     holds_for_kind = not (
         repair is not executor.NONE
         or any(state.may_repair(device.type, cell) for cell in cells)
@@ -112,4 +112,4 @@ def observe(registry: Registry, plan: Plan, call: Call) -> None:
         pass
     registry.counts.update(fallbacks)
     registry.count_site(fallbacks, call.cell)
-    silent.warn_of_repair(registry.told, plan, call, silent.OBSERVED)
+    silent.warn_of_repair(registry.warned, plan, call, silent.OBSERVED)

@@ -87,7 +87,7 @@ class _Method:
         if state.has_changed(group) or not state.plans:
             if state.watched and self._collective:
                 given = [*args, *kwargs.values()]
-                silent.warn_of_stock(self._registry.told, state.watched, self._collective, given)
+                silent.warn_of_stock(self._registry.warned, state.watched, self._collective, given)
             return native(*args, **kwargs)
         return self._handler(group, state, native, args, kwargs, *kind)
 

@@ -51,7 +51,7 @@ class Context:
             return False
         self.registry.count(self.plan.routes[cell][0].fallback, cell)
         outcome = silent.OBSERVED if self.observes else silent.REPAIRED
-        silent.warn(self.registry.told, self.plan, cell, runtime.rank() == 0, outcome)
+        silent.warn(self.registry.warned, self.plan, cell, runtime.rank() == 0, outcome)
         return not self.observes
 
     def guards_token(self, tensors: Sequence[Tensor]) -> bool:
