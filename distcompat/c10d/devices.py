@@ -189,7 +189,8 @@ def on_stream(stream: Any, device: torch.device) -> Iterator[None]:
 def current_stream(device: torch.device) -> Any:
     """Return this thread's current stream on ``device``, or None if it has no streams."""
     module = stream_module(device.type)
-    return module and module.current_stream(device)
+    # Every native call comes here, and torch.cuda reads an index much faster than a device.
+    return module and module.current_stream(device.index if module is torch.cuda else device)
 
 
 def new_stream(device: torch.device) -> Any:

@@ -104,6 +104,8 @@ class Ledger:
         by_original = {id(w.__wrapped__): w for w in wrappers if hasattr(w, "__wrapped__")}
         for holder in list(sys.modules.values()):
             namespace = vars(holder) if type(holder) is ModuleType else {}
+            if by_original.keys().isdisjoint(map(id, list(namespace.values()))):
+                continue
             for name, value in list(namespace.items()):
                 if wrapper := by_original.get(id(value)):
                     self.add(holder, name, "it was imported before distcompat", wrapper)

@@ -87,8 +87,7 @@ class Recorder:
 
         @functools.wraps(call, updated=())
         def recording(*args: Any, **kwargs: Any) -> Any:
-            thread = get_ident()
-            if self.tracks is None or thread in inside:
+            if self.tracks is None or (thread := get_ident()) in inside:
                 return call(*args, **kwargs)
             try:
                 frame: Any = getframe(1)
