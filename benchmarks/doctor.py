@@ -1,13 +1,13 @@
 """The wall time of ``distcompat doctor``, and the memory that its sweep takes."""
 
 import json
-import resource
 import subprocess
 import sys
 import time
 
 import torch
 from harness import KIB, MIB, answer, join, launch, size_name, spread, table
+from memory import resident
 
 from distcompat.doctor.sweep import calls, orders, schedule
 
@@ -33,7 +33,7 @@ def growth(max_size):
         for step in schedule.steps(limit, 2):
             for cell, part in step.items():
                 caller.run(orders.Series(cell, part, 1), 0)
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * KIB)
+        peaks.append(resident("VmHWM"))
     return peaks[1] - peaks[0]
 
 
