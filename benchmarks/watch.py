@@ -11,14 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import torch.distributed as dist
 from harness import answer, join, launch, table, thread_seconds, timed
+from memory import resident
 
 import distcompat
 from distcompat.watch.board import Board
-
-
-def resident_bytes():
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def recording_alone(tensor):
@@ -44,9 +40,9 @@ def calls():
     join()
     tensor = torch.ones(8)
     timed(lambda: dist.all_reduce(tensor), 70_000)
-    held, before = resident_bytes(), thread_seconds()
+    held, before = resident("VmRSS"), thread_seconds()
     timed(lambda: dist.all_reduce(tensor), 200_000)
-    growth, later = resident_bytes() - held, (thread_seconds() - before) / 200_000
+    growth, later = resident("VmRSS") - held, (thread_seconds() - before) / 200_000
     answer([recording_alone(tensor), later, growth])
 
 
